@@ -1,0 +1,1 @@
+//! Settings from UCX-style environment variables and `ucx.conf` files.

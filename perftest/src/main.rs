@@ -1,0 +1,3 @@
+//! The transport's benchmark.
+
+fn main() {}

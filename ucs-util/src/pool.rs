@@ -1,0 +1,201 @@
+//! A pool of equal-sized buffers in registered memory.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, slice};
+
+use crate::{LocalKey, Memory, MemoryError, Registrar};
+
+const CACHE_LINE: usize = 64;
+
+/// The shape of a [`Pool`].
+#[derive(Clone, Copy, Debug)]
+pub struct PoolLimits {
+    /// Bytes in each buffer.
+    pub buffer_size: u32,
+    /// Buffers added when the pool runs out.
+    pub grow: usize,
+    /// Buffers that may exist.
+    pub max: usize,
+}
+
+/// Where a buffer lies. At most one exists for each buffer.
+#[derive(Clone, Copy)]
+struct Place {
+    start: NonNull<u8>,
+    len: u32,
+    key: LocalKey,
+}
+
+// SAFETY: a `Place` stands for sole ownership of its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Place {}
+// SAFETY: as above; a shared reference only reads.
+unsafe impl Sync for Place {}
+
+/// What must outlive every buffer.
+#[derive(Default)]
+struct Store {
+    chunks: Mutex<Vec<Memory>>,
+    dropped: Mutex<Vec<Place>>,
+    any_dropped: AtomicBool,
+}
+
+/// One buffer of a [`Pool`], aligned to a cache line and holding whatever it held before.
+///
+/// [`Pool::put`] is the quick way back. Dropping it, on any thread, returns it too.
+pub struct Skb {
+    place: Place,
+    store: Arc<Store>,
+}
+
+impl Skb {
+    /// The key of the memory that the buffer lies in.
+    #[inline]
+    pub fn key(&self) -> LocalKey {
+        self.place.key
+    }
+
+    /// The first byte, for a device to write through while nothing borrows the buffer.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.place.start
+    }
+}
+
+impl Deref for Skb {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `store` keeps the chunk mapped, and no other `Skb` has this place.
+        unsafe { slice::from_raw_parts(self.place.start.as_ptr(), self.place.len as usize) }
+    }
+}
+
+impl DerefMut for Skb {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.place.start.as_ptr(), self.place.len as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Skb {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Skb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Skb").field("len", &self.place.len).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Skb {
+    fn drop(&mut self) {
+        self.store.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(self.place);
+        self.store.any_dropped.store(true, Ordering::Release);
+    }
+}
+
+/// Hands out the most recently returned buffer first, since that one is still in the cache.
+pub struct Pool {
+    free: Vec<Skb>,
+    store: Arc<Store>,
+    registrar: Option<Arc<dyn Registrar>>,
+    limits: PoolLimits,
+    allocated: usize,
+}
+
+impl Pool {
+    /// An empty pool, which grows on demand.
+    pub fn new(limits: PoolLimits, registrar: Option<Arc<dyn Registrar>>) -> Self {
+        Self { free: Vec::new(), store: Arc::default(), registrar, limits, allocated: 0 }
+    }
+
+    /// A buffer, unless the pool is at its limit or cannot grow.
+    #[inline]
+    pub fn get(&mut self) -> Option<Skb> {
+        if self.free.is_empty() {
+            self.refill();
+        }
+        self.free.pop()
+    }
+
+    /// Whether [`get`](Self::get) would succeed.
+    #[inline]
+    pub fn has_free(&mut self) -> bool {
+        if self.free.is_empty() {
+            self.refill();
+        }
+        !self.free.is_empty()
+    }
+
+    /// Takes back a buffer that came from this pool.
+    #[inline]
+    pub fn put(&mut self, skb: Skb) {
+        debug_assert!(Arc::ptr_eq(&skb.store, &self.store));
+        self.free.push(skb);
+    }
+
+    /// Grows the pool until `count` buffers exist or the limit is reached.
+    pub fn reserve(&mut self, count: usize) -> Result<(), MemoryError> {
+        let missing = count.min(self.limits.max).saturating_sub(self.allocated);
+        if missing == 0 {
+            return Ok(());
+        }
+        let len = self.limits.buffer_size;
+        // An odd number of lines, so that the buffers' heads do not all share one cache set.
+        let stride = ((len as usize).div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        let chunk = Memory::new(missing.saturating_mul(stride), self.registrar.as_deref())?;
+        let key = chunk.registration().map(|registration| registration.key).unwrap_or_default();
+        for index in (0..missing).rev() {
+            // SAFETY: `index * stride + len` lies within the chunk.
+            let start = unsafe { chunk.start().add(index * stride) };
+            self.free.push(Skb { place: Place { start, len, key }, store: self.store.clone() });
+        }
+        self.store.chunks.lock().unwrap_or_else(PoisonError::into_inner).push(chunk);
+        self.allocated += missing;
+        Ok(())
+    }
+
+    /// The pool's shape. Its `max` falls to the present size once the system refuses more.
+    pub fn limits(&self) -> PoolLimits {
+        self.limits
+    }
+
+    /// How many buffers exist.
+    pub fn allocated(&self) -> usize {
+        self.allocated
+    }
+
+    /// How many buffers are handed out.
+    #[inline]
+    pub fn in_use(&mut self) -> usize {
+        if self.store.any_dropped.load(Ordering::Acquire) {
+            self.collect_dropped();
+        }
+        self.allocated - self.free.len()
+    }
+
+    #[cold]
+    fn collect_dropped(&mut self) {
+        self.store.any_dropped.swap(false, Ordering::AcqRel);
+        let mut dropped = self.store.dropped.lock().unwrap_or_else(PoisonError::into_inner);
+        self.free.extend(dropped.drain(..).map(|place| Skb { place, store: self.store.clone() }));
+    }
+
+    #[cold]
+    fn refill(&mut self) {
+        let exhausted = self.in_use() == self.allocated;
+        if exhausted
+            && self.reserve(self.allocated.saturating_add(self.limits.grow.max(1))).is_err()
+        {
+            // Asking again would put a failing system call on the path of every send.
+            self.limits.max = self.allocated;
+        }
+    }
+}

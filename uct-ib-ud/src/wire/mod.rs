@@ -1,0 +1,3 @@
+//! Bytes to typed packets and back. Nothing else knows an offset.
+
+pub mod address;
