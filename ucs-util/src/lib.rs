@@ -1,11 +1,15 @@
 //! Building blocks that know nothing of networks.
 
+mod arbiter;
 mod clock;
 #[allow(unsafe_code)]
 mod memory;
 #[allow(unsafe_code)]
 mod pool;
+mod wheel;
 
+pub use arbiter::Arbiter;
 pub use clock::{Clock, Time, VirtualClock};
 pub use memory::{LocalKey, Memory, MemoryError, Registrar, Registration};
 pub use pool::{Pool, PoolLimits, Skb};
+pub use wheel::TimerWheel;
