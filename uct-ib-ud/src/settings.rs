@@ -30,6 +30,8 @@ pub struct Settings {
     pub net_devices: Vec<String>,
     /// The kind of link.
     pub link: LinkChoice,
+    /// A library to load in place of `libibverbs.so.1`. The environment cannot set this.
+    pub verbs_library: Option<std::path::PathBuf>,
     /// The dialect offered to peers. Stock UCX peers get theirs either way.
     pub dialect: Dialect,
     /// How long a peer may acknowledge nothing before its endpoint fails.
@@ -135,6 +137,7 @@ impl Default for Settings {
         Self {
             net_devices: Vec::new(),
             link: LinkChoice::Auto,
+            verbs_library: None,
             dialect: Dialect::Extended,
             timeout: Duration::from_secs(30),
             linger_timeout: Duration::from_secs(300),

@@ -1,3 +1,4 @@
 //! Bytes to typed packets and back. Nothing else knows an offset.
 
 pub mod address;
+pub mod device_address;
