@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 mod datagram;
+pub(crate) mod verbs;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
