@@ -1,7 +1,24 @@
 //! What a transport needs around its protocol: buffers, errors and background progress.
 
+mod background;
 mod buf;
+mod descriptors;
+mod driver;
+mod engine;
 mod error;
+mod host;
+#[allow(unsafe_code)]
+mod lock;
+mod os;
+mod schedule;
+mod sync;
 
 pub use buf::{Buf, Region};
+pub use descriptors::Descriptors;
+#[cfg(feature = "tokio")]
+pub use driver::TokioProgress;
+pub use driver::{AsyncProgress, Attachment, ManualProgress, Source, ThreadProgress};
+pub use engine::{Busy, Engine, Interest};
 pub use error::{Error, Failure, SendError};
+pub use host::Host;
+pub use lock::{Access, Guard};
