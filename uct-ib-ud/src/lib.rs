@@ -4,7 +4,7 @@ mod link;
 mod settings;
 mod wire;
 
-pub use link::{DeviceEvent, LinkKind};
+pub use link::{DeviceEvent, LinkKind, sim};
 pub use settings::{Dialect, LinkChoice, Settings};
 pub use uct_core::{Buf, Error, Failure, Region, SendError};
 pub use wire::address::{IfaceAddress, PathIndex};

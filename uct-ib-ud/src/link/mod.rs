@@ -2,6 +2,11 @@
 
 #[allow(unsafe_code)]
 mod datagram;
+mod faults;
+pub mod sim;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tester;
 pub(crate) mod verbs;
 
 use std::os::fd::BorrowedFd;
