@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::driver::{Attachment, Runnable};
 use crate::lock::Visitor;
+use crate::os::now;
 use crate::schedule::{Duty, Schedule};
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{Condvar, Mutex, contain_panic};
@@ -18,7 +19,8 @@ const PASSES_PER_TURN: usize = 8;
 /// How long closing waits for a hook, which may itself be waiting for the thread that closes.
 const HOOK_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(crate) type Hook<E> = Arc<dyn Fn(Access<'_, E>) + Send + Sync>;
+/// Application code that a driver runs after each background pass.
+pub type Hook<E> = Arc<dyn Fn(Access<'_, E>) + Send + Sync>;
 
 struct State<E> {
     /// `None` once closed. A driver may outlive the host, and must not keep the engine alive.
@@ -58,10 +60,9 @@ impl<E> Background<E> {
         let mut state = self.state.lock();
         let released = (state.engine.take(), state.hook.take());
         if state.running_on.is_some_and(|id| id != thread::current().id()) {
-            // No turn starts after this one, and the wait is repeated if it ends early.
-            let give_up = crate::os::now() + HOOK_PATIENCE;
+            let give_up = now() + HOOK_PATIENCE;
             while state.running_on.is_some()
-                && let Some(left) = give_up.checked_duration_since(crate::os::now())
+                && let Some(left) = give_up.checked_duration_since(now())
             {
                 let waited = self.turn_ended.wait_timeout(state, left);
                 state = waited.unwrap_or_else(PoisonError::into_inner).0;

@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io, mem, process};
 
-use crate::background::Background;
+use crate::background::{Background, Hook};
 use crate::lock::Owner;
 use crate::schedule::Schedule;
 use crate::{Access, AsyncProgress, Attachment, Busy, Descriptors, Engine, Interest, Source};
@@ -25,7 +25,7 @@ const LONGEST_TICK: Duration = Duration::from_secs(3600);
 pub struct Host<E> {
     engine: Owner<E>,
     calls: u64,
-    schedule: Arc<Schedule>,
+    pub(crate) schedule: Arc<Schedule>,
     background: Arc<Background<E>>,
     attachment: Option<Attachment>,
     pid: u32,
@@ -88,8 +88,10 @@ impl<E: Engine> Host<E> {
     /// Like [`arm`](Self::arm), but has the driver wake `waker`, once.
     ///
     /// The driver does so without touching the engine, and leaves the work to the woken task for
-    /// up to a tick. Only the latest waker is kept; progress calls do not cancel it. Without a
-    /// [driver](Self::has_driver) nobody would wake it, so the answer is always `Busy`.
+    /// up to a tick. Only the latest waker is kept. Progress calls do not cancel it, and dropping
+    /// the host wakes it, so it must not take a lock that is held around the host.
+    ///
+    /// Without a [driver](Self::has_driver) nobody would wake it, so the answer is always `Busy`.
     pub fn arm_waker(&mut self, interest: Interest, waker: &Waker) -> Result<(), Busy> {
         if !self.has_driver() {
             return Err(Busy);
@@ -105,7 +107,7 @@ impl<E: Engine> Host<E> {
 
     /// Has the driver run `hook` after each background pass, outside the lock, which the hook
     /// may take through its argument. A panic in it is caught and logged.
-    pub fn set_after_background(&mut self, hook: Arc<dyn Fn(Access<'_, E>) + Send + Sync>) {
+    pub fn set_after_background(&mut self, hook: Hook<E>) {
         drop(self.background.replace_hook(hook));
         // Brings back a parked driver, to offer the hook what is queued already.
         drop(self.access().lock());

@@ -9,10 +9,13 @@ mod error;
 mod host;
 #[allow(unsafe_code)]
 mod lock;
+#[cfg(all(test, loom))]
+mod loom_models;
 mod os;
 mod schedule;
 mod sync;
 
+pub use background::Hook;
 pub use buf::{Buf, Region};
 pub use descriptors::Descriptors;
 #[cfg(feature = "tokio")]

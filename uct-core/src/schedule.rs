@@ -130,6 +130,11 @@ impl Schedule {
         self.calls.store(calls, Ordering::Relaxed);
     }
 
+    #[cfg(all(test, loom))]
+    pub(crate) fn driver_due(&self) -> Option<Instant> {
+        self.state.lock().driver_alarm.due()
+    }
+
     /// Wakes whoever sleeps, for good.
     pub(crate) fn close(&self) -> Option<Waker> {
         self.bell.ring();

@@ -2,6 +2,7 @@
 
 mod thread;
 #[cfg(feature = "tokio")]
+#[allow(unsafe_code)]
 mod tokio;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

@@ -30,7 +30,8 @@ impl AsyncProgress for TokioProgress {
         let runtime = self.runtime.clone().map_or_else(Handle::try_current, Ok);
         let runtime = runtime.map_err(io::Error::other)?;
         let _context = runtime.enter();
-        let source = AsyncFd::with_interest(source, Interest::READABLE)?;
+        // SAFETY: a source has one descriptor, which it keeps open for as long as it lives.
+        let source = unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?;
         Ok(Some(Attachment::new(AbortOnDrop(runtime.spawn(serve(source))))))
     }
 }

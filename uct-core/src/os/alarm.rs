@@ -34,6 +34,11 @@ impl Alarm {
         }
     }
 
+    #[cfg(all(test, loom))]
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
     fn set(&mut self, at: Option<Instant>, now: Instant) {
         self.timer.set(at.map(|at| at.saturating_duration_since(now)));
         self.due = at;
