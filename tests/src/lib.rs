@@ -1,1 +1,4 @@
 //! Support code for the tests that span crates, links and processes.
+
+#[allow(unsafe_code)]
+pub mod softverbs;
