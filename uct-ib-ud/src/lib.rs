@@ -8,3 +8,8 @@ pub use link::{DeviceEvent, LinkKind, sim};
 pub use settings::{Dialect, LinkChoice, Settings};
 pub use uct_core::{Buf, Error, Failure, Region, SendError};
 pub use wire::address::{IfaceAddress, PathIndex};
+
+/// Sources of [`Settings`], and reports of where their values came from.
+pub mod config {
+    pub use ucs_config::{Entry, Origin, Report, Sources, Warning};
+}
