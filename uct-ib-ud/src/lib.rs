@@ -1,9 +1,11 @@
 //! Reliable, ordered messaging over one unreliable-datagram queue pair.
 
+mod door;
 mod link;
 mod settings;
 mod wire;
 
+pub use link::udp::{UdpDevice, UdpSurvey, udp_survey};
 pub use link::{DeviceEvent, LinkKind, sim};
 pub use settings::{Dialect, LinkChoice, Settings};
 pub use uct_core::{Buf, Error, Failure, Region, SendError};

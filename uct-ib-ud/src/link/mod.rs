@@ -7,6 +7,7 @@ pub mod sim;
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod tester;
+pub(crate) mod udp;
 pub(crate) mod verbs;
 
 use std::os::fd::BorrowedFd;

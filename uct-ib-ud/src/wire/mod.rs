@@ -2,3 +2,4 @@
 
 pub mod address;
 pub mod device_address;
+pub mod door;
