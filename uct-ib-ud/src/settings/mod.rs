@@ -2,6 +2,8 @@
 
 mod fields;
 mod names;
+#[cfg(test)]
+mod tests;
 
 pub use fields::{Dialect, LinkChoice, Settings};
 use names::SCHEMA;
