@@ -5,6 +5,7 @@ mod link;
 mod settings;
 mod wire;
 
+pub use link::verbs::{ChosenPort, Gid, GidKind, Port, PortState, RdmaDevice, Survey, survey};
 pub use link::udp::{UdpDevice, UdpSurvey, udp_survey};
 pub use link::{DeviceEvent, LinkKind, sim};
 pub use settings::{Dialect, LinkChoice, Settings};

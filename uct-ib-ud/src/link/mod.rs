@@ -1,5 +1,6 @@
 //! Links move batches of datagrams, unreliably.
 
+pub(crate) mod choose;
 #[allow(unsafe_code)]
 mod datagram;
 mod faults;
