@@ -60,7 +60,7 @@ impl Local {
         let (pkey_index, pkey) = port.choose_pkey(settings.pkey).map_err(unfit)?;
         let service_level = settings.sl.unwrap_or(0);
         if service_level > 15 {
-            return Err(Error::Setting(format!("UCX_IB_SL is {service_level}, but at most 15")));
+            return Err(Error::Setting(format!("UCX_UD_SL is {service_level}, but at most 15")));
         }
         let lid_path_bits = match &settings.lid_path_bits {
             bits if port.is_roce || bits.is_empty() => vec![0],
@@ -68,7 +68,7 @@ impl Local {
         };
         if let Some(bits) = lid_path_bits.iter().find(|&&bits| bits >> port.lmc != 0) {
             let lmc = port.lmc;
-            return Err(unfit(format!("UCX_IB_LID_PATH_BITS has {bits}, but its LMC is {lmc}")));
+            return Err(unfit(format!("UCX_UD_LID_PATH_BITS has {bits}, but its LMC is {lmc}")));
         }
         let usual_class = if gid.kind == GidKind::RoceV2 { ROCE_V2_TRAFFIC_CLASS } else { 0 };
         Ok(Self {
@@ -171,7 +171,7 @@ impl Local {
         if !routed && !same_subnet(self.subnet(), peer.subnet) {
             Some("they are in different subnets")
         } else if self.port.requires_grh && peer.interface_id.is_none() {
-            Some("this port needs global addresses: set UCX_IB_IS_GLOBAL=y at the peer")
+            Some("this port needs global addresses: set UCX_UD_IS_GLOBAL=y at the peer")
         } else {
             self.partition_obstacle(peer.pkey)
         }
@@ -190,7 +190,7 @@ impl Local {
 
     fn partition_obstacle(&self, peer: Pkey) -> Option<&'static str> {
         if peer.partition() != self.pkey.partition() {
-            Some("they are in different partitions: choose a common one with UCX_IB_PKEY")
+            Some("they are in different partitions: choose a common one with UCX_UD_PKEY")
         } else if !peer.is_full_member() && !self.pkey.is_full_member() {
             Some("both are limited members of their partition")
         } else {
@@ -295,7 +295,7 @@ mod tests {
         let ordinary = plain(InfiniBand, "fe80::1");
         let got = attributes(&ordinary, &global, 0);
         assert_eq!((got.is_global, got.grh.traffic_class, got.grh.flow_label), (1, 0, 0));
-        assert!(refusal(&global, &ordinary).contains("UCX_IB_IS_GLOBAL"));
+        assert!(refusal(&global, &ordinary).contains("UCX_UD_IS_GLOBAL"));
     }
 
     #[test]

@@ -146,7 +146,7 @@ impl Port {
                 Some(partition) => {
                     let present: Vec<_> = valid.map(|(_, pkey)| format!("{:#x}", pkey.0)).collect();
                     let present = present.join(", ");
-                    format!("UCX_IB_PKEY is {partition:#x}, but its P_Keys are [{present}]")
+                    format!("UCX_UD_PKEY is {partition:#x}, but its P_Keys are [{present}]")
                 }
             })
     }
