@@ -4,7 +4,7 @@
 //! last 20 are the IP header and the first 20 are undefined. Nothing portable tells which form
 //! came, so the form that our own GID implies is tried first.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv6Addr;
 
 use super::port::{Gid, GidKind, Port};
 
@@ -12,8 +12,11 @@ pub const GRH_LEN: usize = 40;
 
 type Grh = [u8; GRH_LEN];
 
+/// A GID's bytes as a little-endian number, which takes no shuffling to load and compare.
+type Bits = u128;
+
 /// The source and destination that a header names.
-type Ends = (Ipv6Addr, Ipv6Addr);
+type Ends = (Bits, Bits);
 
 pub enum Senders {
     /// The bits of a LID that name a port. A subnet gives all its ports the same LMC.
@@ -24,10 +27,10 @@ pub enum Senders {
 }
 
 pub struct RoceFilter {
-    own: Ipv6Addr,
+    own: Bits,
     expects_ipv4: bool,
     /// The port's GIDs, or `None` to accept any destination.
-    accepted: Option<Vec<Ipv6Addr>>,
+    accepted: Option<Vec<Bits>>,
 }
 
 impl Senders {
@@ -36,36 +39,36 @@ impl Senders {
             return Self::InfiniBand { lid_mask: lid_mask(port.lmc) };
         }
         Self::Roce(RoceFilter {
-            own: own.address,
+            own: bits(own.address),
             expects_ipv4: own.kind == GidKind::RoceV2 && own.is_ipv4(),
-            accepted: check_destination.then(|| port.gids.iter().map(|gid| gid.address).collect()),
+            accepted: check_destination
+                .then(|| port.gids.iter().map(|gid| bits(gid.address)).collect()),
         })
     }
 
     /// The sender's `Source::host`, or `None` if the datagram is for another port.
-    #[inline]
     pub fn identify(&self, source_lid: u16, grh: &Grh) -> Option<u32> {
+        self.identify_usual(source_lid, grh).or_else(|| {
+            let Self::Roce(RoceFilter { accepted: Some(accepted), .. }) = self else {
+                return Some(0);
+            };
+            let mut readings = [as_ipv6(grh), as_ipv4(grh)].into_iter().flatten();
+            // The peer may know us by another GID, and we it, so the sender stays unknown.
+            readings.any(|(_, destination)| accepted.contains(&destination)).then_some(0)
+        })
+    }
+
+    /// As [`identify`](Self::identify), but `None` for any destination other than our own GID.
+    #[inline(always)]
+    pub fn identify_usual(&self, source_lid: u16, grh: &Grh) -> Option<u32> {
         match self {
             Self::InfiniBand { lid_mask } => Some((source_lid & lid_mask).into()),
             Self::Roce(filter) => {
-                match if filter.expects_ipv4 { as_ipv4(grh) } else { as_ipv6(grh) } {
-                    Some((source, destination)) if destination == filter.own => {
-                        Some(digest(source))
-                    }
-                    _ => filter.identify_unusual(grh),
-                }
+                let ours =
+                    |(source, destination)| (destination == filter.own).then(|| fold(source));
+                if filter.expects_ipv4 { ours(as_ipv4(grh)?) } else { ours(as_ipv6(grh)?) }
             }
         }
-    }
-}
-
-impl RoceFilter {
-    #[cold]
-    fn identify_unusual(&self, grh: &Grh) -> Option<u32> {
-        let Some(accepted) = &self.accepted else { return Some(0) };
-        let mut readings = [as_ipv6(grh), as_ipv4(grh)].into_iter().flatten();
-        // The peer may know us by another GID, and we it, so the sender stays unknown.
-        readings.any(|(_, destination)| accepted.contains(&destination)).then_some(0)
     }
 }
 
@@ -73,9 +76,16 @@ pub fn lid_mask(lmc: u8) -> u16 {
     u16::MAX << lmc
 }
 
-#[inline]
 pub fn digest(gid: Ipv6Addr) -> u32 {
-    let bits = u128::from_ne_bytes(gid.octets());
+    fold(bits(gid))
+}
+
+fn bits(gid: Ipv6Addr) -> Bits {
+    Bits::from_le_bytes(gid.octets())
+}
+
+#[inline]
+fn fold(bits: Bits) -> u32 {
     let half = (bits >> 64) as u64 ^ bits as u64;
     (half >> 32) as u32 ^ half as u32
 }
@@ -83,13 +93,15 @@ pub fn digest(gid: Ipv6Addr) -> u32 {
 #[inline]
 fn as_ipv4(grh: &Grh) -> Option<Ends> {
     const VERSION_4_NO_OPTIONS: u8 = 0x45;
-    let ip = |at| Ipv4Addr::from(field::<4>(grh, at)).to_ipv6_mapped();
+    const MAPPED: Bits = 0xffff << 80;
+    let ip = |at| MAPPED | Bits::from(u32::from_le_bytes(field(grh, at))) << 96;
     (grh[20] == VERSION_4_NO_OPTIONS).then(|| (ip(32), ip(36)))
 }
 
 #[inline]
 fn as_ipv6(grh: &Grh) -> Option<Ends> {
-    (grh[0] >> 4 == 6).then(|| (field::<16>(grh, 8).into(), field::<16>(grh, 24).into()))
+    let gid = |at| Bits::from_le_bytes(field(grh, at));
+    (grh[0] >> 4 == 6).then(|| (gid(8), gid(24)))
 }
 
 #[inline]

@@ -1,7 +1,7 @@
 //! The receive queue. Receives complete in the order that they were posted.
 
 use std::collections::VecDeque;
-use std::{hint, ptr};
+use std::ptr;
 
 use ucs_util::{Pool, Skb};
 
@@ -71,38 +71,54 @@ impl Receiver {
     pub fn receive(&mut self, qp: &QueuePair, pool: &mut Pool, arrivals: &mut Arrivals) -> bool {
         match qp.recv_cq.poll(&mut self.completions).len() {
             0 => true,
-            count => self.deliver(count, pool, arrivals),
+            1 if self.take_usual(0, arrivals) => true,
+            count => self.take_all(count, pool, arrivals),
         }
     }
 
-    /// Out of line, so that an empty poll saves few registers.
     #[inline(never)]
-    fn deliver(&mut self, count: usize, pool: &mut Pool, arrivals: &mut Arrivals) -> bool {
+    fn take_all(&mut self, count: usize, pool: &mut Pool, arrivals: &mut Arrivals) -> bool {
         let mut healthy = true;
-        for completion in &self.completions[..count] {
-            let Some(skb) = self.posted.pop_front() else { break };
-            if completion.error().is_none()
-                && let Some(len) = completion.len().checked_sub(GRH_LEN)
-                && let Some(grh) = skb.get(GRH_OFFSET..).and_then(<[u8]>::first_chunk)
-                && let Some(host) = self.senders.identify(completion.slid, grh)
-            {
-                arrivals.datagrams.push(Incoming {
-                    buffer: arrivals.buffers.len() as u32,
-                    offset: DATAGRAM_OFFSET as u32,
-                    len: len as u32,
-                    source: Source { qpn: Qpn(completion.src_qp), host },
-                });
-                arrivals.buffers.push(skb);
-            } else {
-                hint::cold_path();
-                let status = completion.error().map(|(status, _)| status);
-                healthy &= status.is_none();
+        for index in 0..count {
+            healthy &= self.take_usual(index, arrivals) || self.take_unusual(index, pool, arrivals);
+        }
+        healthy
+    }
+
+    /// Delivers a good datagram for which `arrivals` has room, or does nothing. It calls no
+    /// function, and so has few registers to save.
+    #[inline(never)]
+    fn take_usual(&mut self, index: usize, arrivals: &mut Arrivals) -> bool {
+        let Some(completion) = self.completions.get(index) else { return false };
+        if arrivals.buffers.len() != arrivals.buffers.capacity()
+            && arrivals.datagrams.len() != arrivals.datagrams.capacity()
+            && let Some(grh) = self.posted.front().and_then(|skb| route_header(completion, skb))
+            && let Some(host) = self.senders.identify_usual(completion.slid, grh)
+            && let Some(skb) = self.posted.pop_front()
+        {
+            deliver(completion, skb, host, arrivals);
+            return true;
+        }
+        false
+    }
+
+    /// Returns false if the receive failed.
+    #[cold]
+    fn take_unusual(&mut self, index: usize, pool: &mut Pool, arrivals: &mut Arrivals) -> bool {
+        let completion = &self.completions[index];
+        let Some(skb) = self.posted.pop_front() else { return false };
+        let status = completion.error().map(|(status, _)| status);
+        match route_header(completion, &skb)
+            .and_then(|grh| self.senders.identify(completion.slid, grh))
+        {
+            Some(host) => deliver(completion, skb, host, arrivals),
+            None => {
                 arrivals.foreign +=
                     u64::from(status != Some(sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR));
                 pool.put(skb);
             }
         }
-        healthy
+        status.is_none()
     }
 
     #[inline]
@@ -168,4 +184,20 @@ impl Receiver {
             }
         }
     }
+}
+
+/// `None` unless the receive succeeded.
+#[inline]
+fn route_header<'a>(completion: &sys::ibv_wc, skb: &'a Skb) -> Option<&'a [u8; GRH_LEN]> {
+    let whole = completion.error().is_none() && completion.len() >= GRH_LEN;
+    skb.first_chunk::<DATAGRAM_OFFSET>().filter(|_| whole)?.last_chunk()
+}
+
+#[inline(always)]
+fn deliver(completion: &sys::ibv_wc, skb: Skb, host: u32, arrivals: &mut Arrivals) {
+    let buffer = arrivals.buffers.len() as u32;
+    let (offset, len) = (DATAGRAM_OFFSET as u32, (completion.len() - GRH_LEN) as u32);
+    let source = Source { qpn: Qpn(completion.src_qp), host };
+    arrivals.buffers.push(skb);
+    arrivals.datagrams.push(Incoming { buffer, offset, len, source });
 }
