@@ -134,6 +134,11 @@ impl Pool {
         !self.free.is_empty()
     }
 
+    /// Whether [`get`](Self::get) may succeed, without trying to grow.
+    pub fn has_spare(&self) -> bool {
+        !self.free.is_empty() || self.allocated < self.limits.max
+    }
+
     /// Takes back a buffer that came from this pool.
     #[inline]
     pub fn put(&mut self, skb: Skb) {

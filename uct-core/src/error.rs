@@ -77,6 +77,9 @@ pub enum SendError {
     /// The endpoint was closed or destroyed here.
     #[error("the endpoint is closed")]
     Closed,
+    /// An earlier operation that asked for no report has failed. The endpoint still works.
+    #[error("an earlier operation failed: {0}")]
+    Earlier(Failure),
     /// The endpoint has failed, for good.
     #[error(transparent)]
     Failed(Failure),

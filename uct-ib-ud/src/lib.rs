@@ -1,16 +1,35 @@
 //! Reliable, ordered messaging over one unreliable-datagram queue pair.
 
 mod door;
+mod iface;
 mod link;
+mod proto;
 mod settings;
 mod wire;
 
-pub use link::verbs::{ChosenPort, Gid, GidKind, Port, PortState, RdmaDevice, Survey, survey};
+pub use iface::{
+    AtomicRegion, Capabilities, ConnectionRequest, Count, Counter, Counters, Done, Drops, Ep,
+    EpError, EpInfo, Event, Flush, Handler, HandlerTable, Iface, Listen, MAX_PRIVATE_DATA,
+    MemoryGuard, Message, Notify, Operation, Pending, Rights, Server, Token, Tx, Usage,
+};
 pub use link::udp::{UdpDevice, UdpSurvey, udp_survey};
+pub use link::verbs::{ChosenPort, Gid, GidKind, Port, PortState, RdmaDevice, Survey, survey};
 pub use link::{DeviceEvent, LinkKind, sim};
+pub use proto::atomic::{AtomicOp, Width};
 pub use settings::{Dialect, LinkChoice, Settings};
-pub use uct_core::{Buf, Error, Failure, Region, SendError};
+pub use uct_core::{Buf, Busy, Error, Failure, Interest, Region, SendError};
 pub use wire::address::{IfaceAddress, PathIndex};
+pub use wire::ep_address::EpAddress;
+pub use wire::number::AmId;
+pub use wire::record::{Refusal, ServiceId};
+pub use wire::remote_key::{Place, RemoteKey};
+
+/// What runs an iface while the application is not polling.
+pub mod progress {
+    #[cfg(feature = "tokio")]
+    pub use uct_core::TokioProgress;
+    pub use uct_core::{AsyncProgress, Attachment, ManualProgress, Source, ThreadProgress};
+}
 
 /// Sources of [`Settings`], and reports of where their values came from.
 pub mod config {

@@ -3,7 +3,8 @@
 pub(crate) mod choose;
 #[allow(unsafe_code)]
 mod datagram;
-mod faults;
+pub(crate) mod dead;
+pub(crate) mod faults;
 pub mod sim;
 #[cfg(test)]
 #[allow(unsafe_code)]

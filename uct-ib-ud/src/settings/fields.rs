@@ -99,8 +99,8 @@ ucs_config::settings! {
         max_reorder: usize = 32 << 20 => UD, BUDGET;
         /// Bytes for messages that wait for the application's progress call.
         max_deferred: usize = 64 << 20 => UD, BUDGET;
-        /// Bytes that the user may write ahead of a kept message.
-        rx_headroom: usize = 0 => UD, Size(0..=64 << 10);
+        /// Bytes of received messages that the application may keep before senders are held back.
+        max_kept: usize = 2 << 30 => UD, BUDGET;
         /// The longest datagram; cut to the port's MTU.
         seg_size: usize = 8192 => IB, Size(256..=1 << 30);
         /// Entries in the send queue.

@@ -4,10 +4,10 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use uct_core::Error;
 
 pub use super::device_address::{DeviceAddress, MAX_DEVICE_ADDRESS};
+use super::stored::serde_as_text_or_bytes;
 
 /// A queue pair's 24-bit number. On UDP it is the port, and in a simulation the node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -150,46 +150,12 @@ impl FromStr for IfaceAddress {
     }
 }
 
-impl Serialize for IfaceAddress {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if serializer.is_human_readable() {
-            serializer.collect_str(self)
-        } else {
-            serializer.serialize_bytes(&self.to_bytes())
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for IfaceAddress {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if deserializer.is_human_readable() {
-            deserializer.deserialize_str(AddressVisitor)
-        } else {
-            deserializer.deserialize_bytes(AddressVisitor)
-        }
-    }
-}
-
-struct AddressVisitor;
-
-impl de::Visitor<'_> for AddressVisitor {
-    type Value = IfaceAddress;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an iface address")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<IfaceAddress, E> {
-        text.parse().map_err(E::custom)
-    }
-
-    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<IfaceAddress, E> {
-        IfaceAddress::from_bytes(bytes).map_err(E::custom)
-    }
-}
+serde_as_text_or_bytes!(IfaceAddress, "an iface address");
 
 #[cfg(test)]
 mod tests {
+    use serde::{Deserialize, de};
+
     use super::*;
 
     const TEXT: &str = "000500:563412";

@@ -3,3 +3,12 @@
 pub mod address;
 pub mod device_address;
 pub mod door;
+pub mod ep_address;
+pub mod extended;
+pub mod handshake;
+pub mod number;
+pub mod packet;
+pub mod record;
+pub mod remote_key;
+pub mod stock;
+mod stored;

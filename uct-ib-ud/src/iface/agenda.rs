@@ -1,0 +1,73 @@
+//! The lists of what needs attention, so that no call has to look at every endpoint.
+//!
+//! An entry may outlive its endpoint. Attention that is not needed does no harm.
+
+use std::collections::VecDeque;
+
+use ucs_util::{Arbiter, Time, TimerWheel};
+
+use super::event::{Ep, Token};
+use super::peer::PeerId;
+use crate::wire::number::EpId;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Timer {
+    /// An active endpoint's own, which counts only if it is the one last set.
+    Alarm(EpId),
+    Reorder(EpId),
+    CloseDeadline(EpId),
+    /// Tells the peer again that the endpoint has ended.
+    Farewell {
+        id: EpId,
+        generation: u32,
+        round: u8,
+    },
+    /// Frees an id that a peer may know.
+    Linger {
+        id: EpId,
+        generation: u32,
+    },
+    Keepalive(PeerId),
+}
+
+pub(super) struct Agenda {
+    /// Have something to send by the end of the progress call.
+    pub ready: VecDeque<EpId>,
+    /// Have endpoints waiting, and may have room for them.
+    pub peers: VecDeque<PeerId>,
+    /// Wait for the link to take what is staged, or for a send buffer.
+    pub stalled: VecDeque<EpId>,
+    /// Need their alarm set.
+    pub unarmed: Vec<EpId>,
+    pub lazy_acks: Vec<EpId>,
+    pub lazy_acks_due: Time,
+    /// Have stopped their senders for want of memory.
+    pub busy: Vec<EpId>,
+    /// Have lost their last endpoint.
+    pub idle_peers: Vec<PeerId>,
+    pub timers: TimerWheel<Timer>,
+    pub pending: Arbiter<Ep, Token>,
+    /// The endpoint whose pending request has its turn, and so may send.
+    pub pending_turn: Option<Ep>,
+    /// Datagrams that the endpoint being served may send ahead of others that wait for its peer.
+    pub quantum: u32,
+}
+
+impl Agenda {
+    pub fn new() -> Self {
+        Self {
+            ready: VecDeque::new(),
+            peers: VecDeque::new(),
+            stalled: VecDeque::new(),
+            unarmed: Vec::new(),
+            lazy_acks: Vec::new(),
+            lazy_acks_due: Time::NEVER,
+            busy: Vec::new(),
+            idle_peers: Vec::new(),
+            timers: TimerWheel::new(),
+            pending: Arbiter::new(),
+            pending_turn: None,
+            quantum: 0,
+        }
+    }
+}

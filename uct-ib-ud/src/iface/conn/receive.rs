@@ -1,0 +1,163 @@
+//! Puts an extended peer's datagrams in order.
+
+use std::ops::Range;
+
+use uct_core::Failure;
+
+use super::Conn;
+use super::records::{Origin, Taken};
+use crate::iface::active::AckOwed;
+use crate::iface::endpoint::Parting;
+use crate::iface::keep::{Holder, OVERHEAD};
+use crate::wire::extended::{self, Flags, Header, Kind, MAX_SPAN, Sack};
+
+/// What follows the header of a datagram that has just arrived.
+pub(in crate::iface) struct Datagram<'a> {
+    pub holder: &'a mut Holder,
+    /// The holder's place among those that have just arrived.
+    pub buffer: u32,
+    pub body: Range<usize>,
+}
+
+impl Datagram<'_> {
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        &self.holder[self.body.clone()]
+    }
+
+    #[inline(always)]
+    pub(super) fn origin(&self) -> Origin<'static> {
+        Origin::Arrival { buffer: self.buffer, offset: self.body.start }
+    }
+}
+
+impl Conn<'_> {
+    #[inline(always)]
+    pub fn on_data(&mut self, header: &Header, datagram: Datagram<'_>) -> Result<(), Failure> {
+        self.on_header(header);
+        self.ep.echo = header.serial;
+        self.note_arrival();
+        let distance = header.seq.restore(self.ep.head) - self.ep.head;
+        if distance != 1 || self.active.status.is_stuck || !self.active.reorder.is_empty() {
+            return self.on_irregular_data(distance, datagram);
+        }
+        self.owe_ack(if header.flags.has(Flags::ACK_REQUEST) {
+            AckOwed::Now
+        } else {
+            AckOwed::Soon
+        });
+        if self.take_in(datagram.bytes(), datagram.origin())? == Taken::Partly {
+            self.store(0, datagram);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn note_arrival(&mut self) {
+        self.active.status.was_used = true;
+        if !std::mem::replace(&mut self.active.status.is_receiving, true) {
+            self.common.intake.count_sender(true);
+            self.want_alarm();
+        }
+    }
+
+    /// `distance` is how far the datagram is beyond the last one taken in.
+    #[inline(never)]
+    fn on_irregular_data(
+        &mut self,
+        distance: usize,
+        datagram: Datagram<'_>,
+    ) -> Result<(), Failure> {
+        self.owe_ack(AckOwed::Now);
+        if distance == 0 || self.active.reorder.has(distance - 1) {
+            self.common.counters.drops.duplicate += 1;
+            self.active.status.saw_duplicate = true;
+        } else if distance > 1
+            || self.active.status.is_stuck
+            || self.take_in(datagram.bytes(), datagram.origin())? == Taken::Partly
+        {
+            self.store(distance - 1, datagram);
+        } else {
+            self.take_in_stored()?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn store(&mut self, slot: usize, datagram: Datagram<'_>) {
+        let intake = &mut self.common.intake;
+        if slot < MAX_SPAN && intake.grant_reorder(datagram.body.len() + OVERHEAD) {
+            self.active
+                .reorder
+                .insert(slot, datagram.holder.detach(datagram.body, intake.keeper.may_share));
+        } else {
+            self.common.counters.drops.out_of_order += 1;
+        }
+    }
+
+    fn take_in_stored(&mut self) -> Result<(), Failure> {
+        while let Some(stored) = self.active.reorder.take_next() {
+            let cost = stored.len() + OVERHEAD;
+            let taken = self.take_in(&stored, Origin::Stored(&stored));
+            if taken == Ok(Taken::Partly) {
+                self.active.reorder.insert(0, stored);
+                break;
+            }
+            self.common.intake.reorder -= cost;
+            taken?;
+        }
+        Ok(())
+    }
+
+    /// Tries again what was refused for want of memory, and lets the sender go on.
+    pub fn relieve(&mut self) -> Result<(), Failure> {
+        self.active.status.listed.busy = false;
+        if !std::mem::take(&mut self.active.status.is_stuck) {
+            return Ok(());
+        }
+        let (ack, head) = (self.active.status.ack, self.ep.head);
+        self.take_in_stored()?;
+        if self.active.status.is_stuck && self.ep.head == head {
+            // The sender knows all this.
+            self.active.status.ack = ack;
+        } else {
+            self.owe_ack(AckOwed::Now);
+        }
+        Ok(())
+    }
+
+    pub fn on_control(&mut self, header: &Header, body: &[u8]) {
+        let is_current = self.on_header(header);
+        match (header.kind, body) {
+            (Kind::Ack, _) if is_current => self.on_sack(header, Sack(body)),
+            (Kind::Probe, _) => {
+                self.ep.echo = header.serial;
+                self.owe_ack(AckOwed::Now);
+                if self.ep.parting == Parting::Delivered {
+                    self.confirm_crossed_close();
+                }
+            }
+            (Kind::MtuProbe, _) => {
+                let size = (extended::HEADER_LEN + body.len()) as u16;
+                self.send_control(Kind::MtuAck, &size.to_le_bytes());
+            }
+            (Kind::MtuAck, &[low, high]) => {
+                self.peer.mtu =
+                    self.peer.mtu.max(u16::from_le_bytes([low, high]).min(self.peer.max_mtu));
+            }
+            _ => {}
+        }
+    }
+
+    /// When both ends close at once, each confirms only after the other has its own close.
+    pub fn confirm_crossed_close(&mut self) {
+        if self.active.is_flushed() {
+            self.send_control(Kind::Closed, &[]);
+        }
+    }
+
+    fn send_control(&mut self, kind: Kind, body: &[u8]) {
+        let header = self.header(kind, false, self.active.window.last());
+        self.common.outbox.stage_control(self.ep.peer.route(), &header.to_bytes(), body, false);
+    }
+}

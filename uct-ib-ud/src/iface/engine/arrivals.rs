@@ -1,0 +1,165 @@
+//! Finds the endpoint that a datagram is for, and checks that it is really meant.
+
+use super::Engine;
+use crate::iface::active::AckOwed;
+use crate::iface::conn::Datagram;
+use crate::iface::endpoint::{EpCore, Marks, State};
+use crate::iface::keep::Holder;
+use crate::iface::peer::PeerId;
+use crate::link::{Incoming, Source};
+use crate::wire::extended::{self, Kind, ReturnAddress};
+use crate::wire::handshake::{Crep, Creq};
+use crate::wire::number::Psn;
+use crate::wire::packet::Packet;
+use crate::wire::stock;
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn on_datagram(&mut self, holder: &mut Holder, incoming: &Incoming) {
+        let Some((packet, header_len)) = holder.get(incoming.range()).and_then(Packet::parse)
+        else {
+            self.common.counters.drops.malformed += 1;
+            return;
+        };
+        let body = incoming.range().start + header_len..incoming.range().end;
+        let datagram = Datagram { holder, buffer: incoming.buffer, body };
+        match packet {
+            Packet::Extended(header) => self.on_extended(&header, datagram),
+            Packet::Stock(header) => self.on_stock(&header, datagram, incoming.source),
+            Packet::Request => match Creq::parse(datagram.bytes()) {
+                Some(request) => self.on_request(&request, datagram.holder),
+                None => self.common.counters.drops.malformed += 1,
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn on_extended(&mut self, header: &extended::Header, datagram: Datagram<'_>) {
+        let id = header.to;
+        let is_usual = header.kind == Kind::Data
+            && self.eps.get(id.index()).is_some_and(|endpoint| {
+                let ep = &endpoint.core;
+                ep.tag() == header.tag
+                    && ep.state == State::Open
+                    && ep.marks.has(Marks::CONFIRMED)
+                    && !ep.is_stock()
+            });
+        if (is_usual || self.on_unusual(header, &datagram))
+            && let Err(failure) = self.conn(id).on_data(header, datagram)
+        {
+            self.fail(id, failure);
+        }
+    }
+
+    /// True if it is data, for an endpoint that takes it.
+    #[inline(never)]
+    fn on_unusual(&mut self, header: &extended::Header, datagram: &Datagram<'_>) -> bool {
+        let (id, drops) = (header.to, &mut self.common.counters.drops);
+        let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
+        // One that is still connecting cannot tell, and must not disown its own connection.
+        if ep.is_some_and(|ep| {
+            matches!(ep.state, State::Unconnected | State::Requesting) && !ep.is_stock()
+        }) {
+            drops.no_endpoint += 1;
+            return false;
+        }
+        let is_meant = |ep: &&EpCore| {
+            ep.has_remote() && !ep.is_stock() && ep.state != State::Alias && ep.tag() == header.tag
+        };
+        let Some(ep) = ep.filter(is_meant) else {
+            *(if ep.is_some() { &mut drops.wrong_sender } else { &mut drops.no_endpoint }) += 1;
+            if header.kind == Kind::Probe
+                && let Some(sender) = ReturnAddress::parse(datagram.bytes())
+            {
+                self.disown(header, &sender, datagram.holder);
+            }
+            return false;
+        };
+        match (header.kind, ep.state) {
+            (Kind::Reset | Kind::Closed | Kind::Unknown, _) => self.on_farewell(id, header),
+            (Kind::Gone, State::Ended(_)) => self.stop_farewells(id),
+            (Kind::Data | Kind::Probe, State::Ended(_)) => {
+                drops.no_endpoint += 1;
+                self.answer_for_ended(id);
+            }
+            (Kind::Gone, _) | (_, State::Ended(_)) => {}
+            (kind, _) => {
+                if !ep.marks.has(Marks::CONFIRMED) {
+                    self.confirm(id);
+                }
+                if kind == Kind::Data {
+                    return true;
+                }
+                self.conn(id).on_control(header, datagram.bytes());
+            }
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn on_stock(&mut self, header: &stock::Header, datagram: Datagram<'_>, source: Source) {
+        let (id, drops) = (header.to, &mut self.common.counters.drops);
+        let Some(ep) = self
+            .eps
+            .get_mut(id.index())
+            .map(|endpoint| &mut endpoint.core)
+            .filter(|ep| ep.peer != PeerId::NOBODY)
+        else {
+            drops.no_endpoint += 1;
+            return;
+        };
+        let mut reply = None;
+        if header.kind == stock::Kind::Control {
+            reply = Crep::parse(datagram.bytes());
+            if reply.is_none() {
+                drops.malformed += 1;
+                return;
+            }
+        }
+        // An extended reply proves itself by its tag, from whichever address it comes.
+        let is_offer = reply.is_some_and(|reply| reply.offer.is_some()) && !ep.is_stock();
+        if !is_offer && !source.may_be(self.peers[ep.peer].source) {
+            drops.wrong_sender += 1;
+            return;
+        }
+        match reply {
+            Some(reply) if !ep.has_remote() => self.on_first_reply(id, header, &reply),
+            None if !ep.has_remote() => {
+                let is_data = matches!(header.kind, stock::Kind::Message(_) | stock::Kind::Put);
+                ep.marks.set(
+                    Marks::EARLY_DATA,
+                    ep.marks.has(Marks::EARLY_DATA) || (is_data && header.psn == Psn(1)),
+                );
+                drops.no_endpoint += 1;
+            }
+            Some(reply) if reply.ep != ep.remote_id => drops.wrong_sender += 1,
+            // The peer has not seen our answer to its reply.
+            Some(Crep { offer: Some(offer), .. })
+                if !ep.is_stock() && offer.tag == ep.remote_tag =>
+            {
+                match ep.state {
+                    State::Ended(_) => self.answer_for_ended(id),
+                    State::Answering => {}
+                    _ => self.conn(id).owe_ack(AckOwed::Now),
+                }
+            }
+            _ if !ep.is_stock() => drops.wrong_sender += 1,
+            _ if ep.state == State::Open => {
+                if !ep.marks.has(Marks::CONFIRMED) {
+                    self.confirm(id);
+                }
+                self.conn(id).on_stock(header, datagram);
+                self.finish_stock_close(id);
+            }
+            _ => {
+                drops.no_endpoint += 1;
+                if reply.is_some() && header.psn.restore(ep.head) == ep.head + 1 {
+                    ep.head = ep.head + 1;
+                }
+                if header.ack_request || reply.is_some() {
+                    self.answer_for_ended(id);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Everything that an iface's lock guards: the endpoint table, and the work that spans endpoints.
+
+mod arrivals;
+mod close;
+mod connect;
+mod device;
+mod listen;
+mod operations;
+mod progress;
+mod table;
+mod timers;
+
+use std::hash::RandomState;
+
+use hashbrown::HashMap;
+use slab::Slab;
+use ucs_util::Time;
+use uct_core::{Descriptors, Error};
+
+pub use listen::Server;
+
+use super::active::Active;
+use super::common::Common;
+use super::endpoint::Endpoint;
+use super::keep::Holder;
+use super::peer::{PeerId, Peers};
+use super::report::{Counters, Usage};
+use crate::link::{Arrivals, Link, LinkEvent};
+use crate::settings::Settings;
+use crate::wire::number::{ConnSn, EpId};
+
+pub(super) struct Engine {
+    /// First, so that the link is dropped before the buffers that endpoints have posted.
+    pub common: Common,
+    eps: Slab<Endpoint>,
+    peers: Peers,
+    /// Randomly keyed, since peers choose the numbers.
+    connections: HashMap<(PeerId, ConnSn), EpId, RandomState>,
+    active: Vec<EpId>,
+    #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare_blocks: Vec<Box<Active>>,
+    generations: u32,
+    service_connections: u32,
+    half_open: usize,
+    /// Empty between calls, and here so that their memory is reused.
+    arrivals: Arrivals,
+    background_buffers: Vec<Holder>,
+    link_events: Vec<LinkEvent>,
+    /// How many of the deliveries are counted as deferred.
+    deferred: usize,
+    resolving: usize,
+    next_slow_poll: Time,
+    is_receive_enabled: bool,
+    is_broken: bool,
+    doors: listen::Doors,
+    descriptors: Descriptors,
+}
+
+impl Engine {
+    pub fn new(
+        link: Box<dyn Link>,
+        settings: &Settings,
+        seed: u64,
+        descriptors: Descriptors,
+    ) -> Result<Self, Error> {
+        let mut common = Common::new(link, settings, seed)?;
+        let engine = Self {
+            peers: Peers::new(common.params.link.address, &common.params.limits),
+            service_connections: common.rng.u32(..),
+            common,
+            eps: Slab::new(),
+            connections: HashMap::default(),
+            active: Vec::new(),
+            spare_blocks: Vec::new(),
+            generations: 0,
+            half_open: 0,
+            arrivals: Arrivals {
+                buffers: Vec::with_capacity(64),
+                datagrams: Vec::with_capacity(64),
+                ..Arrivals::default()
+            },
+            background_buffers: Vec::new(),
+            link_events: Vec::new(),
+            deferred: 0,
+            resolving: 0,
+            next_slow_poll: Time(0),
+            is_receive_enabled: false,
+            is_broken: false,
+            doors: listen::Doors::default(),
+            descriptors,
+        };
+        engine.common.outbox.link.descriptors().into_iter().try_for_each(|fd| engine.watch(fd))?;
+        Ok(engine)
+    }
+
+    pub fn counters(&self) -> Counters {
+        let Common { counters, hold, outbox, .. } = &self.common;
+        Counters {
+            messages_sent: hold.sends(),
+            datagrams_sent: outbox.datagrams_sent(),
+            doorbells: outbox.doorbells,
+            ..*counters
+        }
+    }
+
+    pub fn usage(&mut self) -> Usage {
+        let Common { outbox, intake, .. } = &mut self.common;
+        let bytes = |pool: &ucs_util::Pool| pool.allocated() * pool.limits().buffer_size as usize;
+        Usage {
+            eps: self.eps.len(),
+            active_eps: self.active.len(),
+            half_open: self.half_open,
+            peers: self.peers.len(),
+            send_buffers: outbox.pool.in_use(),
+            receive_buffers: intake.pool.in_use(),
+            pool_bytes: bytes(&outbox.pool) + bytes(&intake.pool),
+            reassembly_bytes: intake.reassembly,
+            reorder_bytes: intake.reorder,
+            deferred_bytes: intake.deferred + intake.deferred_async,
+            kept_bytes: intake.keeper.kept(),
+        }
+    }
+}

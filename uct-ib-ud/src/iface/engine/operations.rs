@@ -1,0 +1,246 @@
+//! The application's calls on an endpoint, once its handle is checked.
+
+use uct_core::{Failure, Region, SendError};
+
+use super::Engine;
+use crate::iface::active::Completion;
+use crate::iface::conn::Conn;
+use crate::iface::endpoint::{Marks, Owner, State};
+use crate::iface::event::{Counter, Ep, Flush, Notify, Token};
+use crate::iface::handler::Pending;
+use crate::iface::job::{Job, Transfer};
+use crate::iface::peer::PeerId;
+use crate::iface::report::EpInfo;
+use crate::wire::number::{AmId, EpId};
+
+impl Engine {
+    /// The whole cost of a packed send.
+    #[inline(always)]
+    pub fn send_message(
+        &mut self,
+        ep: Ep,
+        id: AmId,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        let endpoint = self
+            .eps
+            .get_mut(ep.id.index())
+            .filter(|endpoint| endpoint.core.handle.generation == ep.generation);
+        let packed = match endpoint.and_then(|endpoint| endpoint.active.as_mut()) {
+            Some(active) => active.packer.extend_run(id, len, fill),
+            None => Err(fill),
+        };
+        match packed {
+            Ok(()) => {
+                self.common.hold.count_send();
+                Ok(())
+            }
+            Err(fill) => self.send_first_message(ep, id, len, fill),
+        }
+    }
+
+    #[inline(never)]
+    fn send_first_message(
+        &mut self,
+        ep: Ep,
+        id: AmId,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        self.sender(ep)?.send_message(id, len, fill)
+    }
+
+    /// The endpoint, if it has or will have a peer.
+    #[inline(always)]
+    fn usable(&self, handle: Ep) -> Result<EpId, SendError> {
+        let id = self.find_live(handle)?;
+        match self.eps[id.index()].core.state {
+            State::Ended(cause) => Err(SendError::Failed(cause)),
+            State::Unconnected => Err(SendError::NotConnected),
+            _ => Ok(id),
+        }
+    }
+
+    /// As [`usable`](Self::usable), if a send would overtake no pending request.
+    #[inline(always)]
+    pub fn sender(&mut self, handle: Ep) -> Result<Conn<'_>, SendError> {
+        let id = self.usable(handle)?;
+        if self.ep(id).marks.has(Marks::HAS_PENDING)
+            && self.common.agenda.pending_turn != Some(handle)
+        {
+            return Err(SendError::NoResource);
+        }
+        Ok(self.conn(id))
+    }
+
+    /// Gives `transfer` back if it is refused.
+    #[allow(clippy::result_large_err, reason = "it is inlined, and boxing would allocate")]
+    #[inline]
+    pub fn submit(&mut self, ep: Ep, transfer: Transfer) -> Result<(), (SendError, Transfer)> {
+        match self
+            .sender(ep)
+            .and_then(|conn| conn.check(&transfer.record, transfer.size()).map(|()| conn))
+        {
+            Ok(mut conn) => {
+                conn.queue(transfer);
+                Ok(())
+            }
+            Err(error) => Err((error, transfer)),
+        }
+    }
+
+    pub fn defer(&mut self, counter: Counter, threshold: u64, ep: Ep, transfer: Transfer) {
+        if self.common.tallies.get(counter).is_some() {
+            self.common.tallies.defer(counter, threshold, ep, transfer);
+        } else {
+            self.drop_transfer(ep, transfer, Failure::Cancelled);
+        }
+    }
+
+    /// Nobody could act on a refusal now, so a deferred operation queues whatever the load.
+    pub(super) fn trigger(&mut self, ep: Ep, transfer: Transfer) {
+        match self.usable(ep) {
+            Ok(id) => self.conn(id).queue(transfer),
+            Err(SendError::Failed(cause)) => self.drop_transfer(ep, transfer, cause),
+            Err(_) => self.drop_transfer(ep, transfer, Failure::Cancelled),
+        }
+    }
+
+    pub fn drop_transfer(&mut self, ep: Ep, transfer: Transfer, cause: Failure) {
+        self.common.outbox.complete(
+            Completion { ep, notify: transfer.notify, buf: transfer.into_buf() },
+            Err(cause),
+        );
+    }
+
+    pub fn flush(&mut self, handle: Ep, notify: Notify) -> Result<Flush, SendError> {
+        let id = self.find_live(handle)?;
+        let ep = self.ep(id);
+        if let Some(failure) = ep.unreported.take() {
+            return Err(SendError::Earlier(failure));
+        }
+        match ep.state {
+            State::Unconnected => Ok(Flush::Done),
+            State::Ended(_) if ep.marks.has(Marks::LOST_NOTHING) => Ok(Flush::Done),
+            State::Ended(cause) => Err(SendError::Failed(cause)),
+            _ => Ok(self.conn(id).flush(notify)),
+        }
+    }
+
+    pub fn flush_all(&mut self) -> Flush {
+        let mut flush =
+            if self.common.outbox.has_completions() { Flush::InProgress } else { Flush::Done };
+        for index in 0..self.active.len() {
+            let mut conn = self.conn(self.active[index]);
+            let is_connecting =
+                matches!(conn.ep.state, State::Requesting | State::Resolving | State::Applying);
+            if is_connecting || !conn.active.is_flushed() || conn.active.closing.is_some() {
+                conn.ask_for_last_ack();
+                flush = Flush::InProgress;
+            }
+        }
+        self.serve();
+        flush
+    }
+
+    pub fn fence(&mut self, handle: Ep) -> Result<(), SendError> {
+        let mut conn = self.conn(self.usable(handle)?);
+        let is_needed = !conn.active.awaited.is_empty() || !conn.active.jobs.is_empty();
+        if is_needed && !matches!(conn.active.jobs.back(), Some(Job::Fence)) {
+            conn.queue_job(Job::Fence, true);
+        }
+        Ok(())
+    }
+
+    pub fn check(&mut self, handle: Ep, notify: Notify) -> Result<(), SendError> {
+        let mut conn = self.conn(self.usable(handle)?);
+        conn.ping();
+        if notify.is_wanted() {
+            conn.queue_job(Job::Flush(notify), true);
+        }
+        Ok(())
+    }
+
+    pub fn add_pending(&mut self, handle: Ep, request: Token) -> Result<(), SendError> {
+        let mut conn = self.conn(self.usable(handle)?);
+        conn.ep.marks.set(Marks::HAS_PENDING, true);
+        conn.active.packer.end_run();
+        conn.common.agenda.pending.push(handle, request);
+        if conn.is_writable() {
+            conn.common.agenda.pending.schedule(handle);
+        }
+        Ok(())
+    }
+
+    pub fn purge_pending(&mut self, handle: Ep) -> Vec<Token> {
+        let had_pending =
+            self.find(handle).is_some_and(|id| self.ep(id).marks.take(Marks::HAS_PENDING));
+        self.common.agenda.pending_turn.take_if(|turn| *turn == handle);
+        if had_pending { self.common.agenda.pending.purge(handle).into() } else { Vec::new() }
+    }
+
+    pub fn begin_pending_turn(&mut self) -> Option<(Ep, Token)> {
+        let turn = self.common.agenda.pending.next_turn();
+        self.common.agenda.pending_turn = turn.map(|(ep, _)| ep);
+        turn
+    }
+
+    pub fn end_pending_turn(&mut self, outcome: Pending) {
+        // Gone if the handler has purged the queue.
+        let Some(handle) = self.common.agenda.pending_turn.take() else { return };
+        let has_more = outcome == Pending::Later || self.common.agenda.pending.pop(handle);
+        let Some(id) = self.find(handle) else { return };
+        self.ep(id).marks.set(Marks::HAS_PENDING, has_more);
+        if has_more && self.usable(handle).is_ok() {
+            let mut conn = self.conn(id);
+            conn.active.packer.end_run();
+            if conn.is_writable() {
+                conn.common.agenda.pending.schedule(handle);
+            }
+        }
+    }
+
+    pub fn post_buffer(&mut self, handle: Ep, region: Region) -> Result<(), (SendError, Region)> {
+        let id = match self.usable(handle) {
+            Ok(id) => id,
+            Err(SendError::NotConnected) => handle.id,
+            Err(error) => return Err((error, region)),
+        };
+        let conn = self.conn(id);
+        conn.active.posted.push_back(region);
+        conn.common.intake.has_relief = true;
+        Ok(())
+    }
+
+    pub fn set_paused(&mut self, handle: Ep, is_paused: bool) {
+        let Some(id) = self.find(handle) else { return };
+        self.ep(id).marks.set(Marks::PAUSED, is_paused);
+        if is_paused {
+            self.common.intake.leave_line(id);
+        } else if self.active_conn(id).is_some_and(|conn| conn.active.status.is_stuck) {
+            self.common.agenda.busy.push(id);
+            self.common.intake.has_relief = true;
+        }
+    }
+
+    pub fn user_data(&mut self, handle: Ep) -> Option<&mut u64> {
+        self.find(handle).map(|id| &mut self.ep(id).user_data)
+    }
+
+    pub fn ep_info(&self, handle: Ep) -> Option<EpInfo> {
+        let endpoint = &self.eps[self.find(handle)?.index()];
+        let (ep, peer) = (&endpoint.core, &self.peers[endpoint.core.peer]);
+        (ep.owner != Owner::Nobody).then(|| EpInfo {
+            peer: (ep.peer != PeerId::NOBODY).then_some(peer.address),
+            dialect: (ep.state == State::Open).then_some(ep.dialect),
+            max_message: peer
+                .max_message(ep.dialect)
+                .min(self.common.params.settings.max_message_size),
+            mtu: peer.mtu.into(),
+            unacknowledged: endpoint.active.as_ref().map_or(0, |active| active.window.len()),
+            window: peer.congestion.window() as usize,
+            round_trip: peer.rtt.smoothed(),
+        })
+    }
+}

@@ -1,0 +1,335 @@
+//! The steps of a progress call, and of the passes that stand in for one.
+
+use std::mem;
+use std::time::Duration;
+
+use ucs_util::Time;
+use uct_core::Interest;
+
+use super::Engine;
+use crate::iface::active::AckOwed;
+use crate::iface::event::Event;
+use crate::iface::inbox::{Delivery, Inbox};
+use crate::iface::keep::Holder;
+use crate::iface::peer::RouteState;
+
+/// Datagrams that an endpoint sends before the next that waits for the same peer has its turn.
+const QUANTUM: u32 = 8;
+
+/// How a progress call began.
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::iface) struct Round {
+    pub datagrams: usize,
+    has_ticked: bool,
+}
+
+impl Engine {
+    /// The first half of a progress call: moves what there is for the handler into `inbox`.
+    #[inline(always)]
+    pub fn begin_progress(&mut self, inbox: &mut Inbox) -> Round {
+        self.common.hold.on_progress();
+        let has_ticked = !self.common.ticker.skip();
+        if has_ticked {
+            self.tick();
+            self.enable_receive();
+            inbox.keeper.may_share = self.common.intake.keeper.may_share;
+        }
+        let datagrams = self.receive(&mut inbox.buffers);
+        if self.common.outbox.is_settling() {
+            self.common.settle();
+        }
+        if !self.common.deliveries.is_empty() {
+            mem::swap(&mut self.common.deliveries, &mut inbox.deliveries);
+            self.deferred = 0;
+        }
+        Round { datagrams, has_ticked }
+    }
+
+    /// The second half: takes back the inbox's buffers, and sends what is due.
+    #[inline(always)]
+    pub fn finish_progress(&mut self, inbox: &mut Inbox, round: Round) {
+        if self.common.intake.deferred > 0 {
+            self.forget_delivered();
+        }
+        self.finish(&mut inbox.buffers, round.has_ticked);
+    }
+
+    #[cold]
+    fn forget_delivered(&mut self) {
+        let waiting = self.common.deliveries.iter_mut().take(self.deferred);
+        self.common.intake.deferred = waiting.map(|delivery| delivery.defer(&mut [], false)).sum();
+        self.common.intake.review();
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, buffers: &mut Vec<Holder>, has_ticked: bool) {
+        if has_ticked {
+            self.run_timers();
+        }
+        if self.has_errands() {
+            self.run_errands();
+        }
+        if self.has_sends() {
+            self.serve();
+        }
+        if !buffers.is_empty() || has_ticked {
+            self.recycle(buffers);
+        }
+        if !self.common.agenda.unarmed.is_empty() {
+            self.set_alarms();
+        }
+    }
+
+    #[inline]
+    fn tick(&mut self) {
+        let gap = self.common.ticker.tick();
+        self.common.is_late = gap > self.common.params.limits.budget;
+        self.common.hold.on_tick(self.common.ticker.now());
+        self.common.intake.review();
+    }
+
+    #[inline]
+    pub fn enable_receive(&mut self) {
+        if !mem::replace(&mut self.is_receive_enabled, true) {
+            self.fill_receive_queue();
+        }
+    }
+
+    /// Takes in one batch from the link, and adds its buffers to `buffers`, which is empty.
+    #[inline(always)]
+    fn receive(&mut self, buffers: &mut Vec<Holder>) -> usize {
+        self.common.outbox.link.receive(&mut self.common.intake.pool, &mut self.arrivals);
+        if self.arrivals.buffers.is_empty() {
+            return 0;
+        }
+        if let Some(waited) = self.arrivals.waited.take() {
+            self.common.is_late = waited > self.common.params.limits.budget;
+        }
+        buffers.extend(self.arrivals.buffers.drain(..).map(Holder::Skb));
+        let count = self.arrivals.datagrams.len();
+        for index in 0..count {
+            let incoming = self.arrivals.datagrams[index];
+            self.on_datagram(&mut buffers[incoming.buffer as usize], &incoming);
+        }
+        self.arrivals.datagrams.clear();
+        self.common.counters.datagrams_received += count as u64;
+        count.max(1)
+    }
+
+    #[inline]
+    fn recycle(&mut self, buffers: &mut Vec<Holder>) {
+        let intake = &mut self.common.intake;
+        while let Some(holder) = buffers.pop() {
+            match holder {
+                Holder::Skb(skb) => intake.pool.put(skb),
+                Holder::Assembled(region) => intake.spares.put(region),
+                Holder::Shared(_) | Holder::Posted(_) => {}
+            }
+        }
+        self.common.outbox.link.replenish(&mut intake.pool);
+    }
+
+    #[inline(always)]
+    fn has_errands(&self) -> bool {
+        let common = &self.common;
+        (common.intake.has_relief && !common.agenda.busy.is_empty())
+            | !common.tallies.triggered.is_empty()
+            | !common.agenda.idle_peers.is_empty()
+            | !common.listeners.undecided.is_empty()
+    }
+
+    #[cold]
+    fn run_errands(&mut self) {
+        if !self.common.intake.is_full && mem::take(&mut self.common.intake.has_relief) {
+            for id in mem::take(&mut self.common.agenda.busy) {
+                if let Some(Err(failure)) = self.active_conn(id).map(|mut conn| conn.relieve()) {
+                    self.fail(id, failure);
+                }
+            }
+        }
+        while let Some((ep, transfer)) = self.common.tallies.triggered.pop_front() {
+            self.trigger(ep, transfer);
+        }
+        self.refuse_dropped_requests();
+        self.remove_idle_peers();
+    }
+
+    #[inline(always)]
+    fn has_sends(&self) -> bool {
+        let agenda = &self.common.agenda;
+        !(agenda.ready.is_empty()
+            & agenda.peers.is_empty()
+            & agenda.stalled.is_empty()
+            & self.common.outbox.is_empty())
+    }
+
+    /// Lets every endpoint that has something to send do so, and rings the doorbell once.
+    #[inline(never)]
+    pub fn serve(&mut self) {
+        for _ in 0..self.common.agenda.stalled.len() {
+            if !self.common.outbox.make_room() {
+                break;
+            }
+            if let Some(mut conn) =
+                self.common.agenda.stalled.pop_front().and_then(|id| self.active_conn(id))
+            {
+                conn.active.status.listed.stalled = false;
+                conn.serve();
+                // It stalls again if it needs a buffer, and there is none for the others either.
+                if conn.active.status.listed.stalled {
+                    break;
+                }
+            }
+        }
+        while let Some(id) = self.common.agenda.ready.pop_front() {
+            if let Some(mut conn) = self.active_conn(id) {
+                conn.active.status.listed.ready = false;
+                conn.serve();
+            }
+        }
+        if !self.common.agenda.peers.is_empty() {
+            self.serve_peers();
+        }
+        self.common.outbox.ring();
+    }
+
+    fn serve_peers(&mut self) {
+        while let Some(&peer_id) = self.common.agenda.peers.front() {
+            if !self.common.outbox.make_room() {
+                return;
+            }
+            let peer = self.peers.get_mut(peer_id);
+            let next = peer.and_then(|peer| {
+                let has_room = peer.congestion.has_room() && peer.route == RouteState::Ready;
+                let next = peer.waiting.pop_front_if(|_| has_room);
+                peer.is_scheduled = next.is_some();
+                if peer.waiting.is_empty() {
+                    peer.waiting.shrink_to(QUANTUM as usize);
+                }
+                next
+            });
+            let Some(id) = next else {
+                self.common.agenda.peers.pop_front();
+                continue;
+            };
+            if let Some(mut conn) = self.active_conn(id).filter(|conn| conn.ep.peer == peer_id) {
+                conn.active.status.listed.at_peer = false;
+                conn.common.agenda.quantum = QUANTUM;
+                conn.serve();
+                conn.common.agenda.quantum = 0;
+            }
+            self.common.agenda.peers.rotate_left(1);
+        }
+    }
+
+    pub(super) fn send_lazy_acks(&mut self) {
+        self.common.agenda.lazy_acks_due = Time::NEVER;
+        while let Some(id) = self.common.agenda.lazy_acks.pop() {
+            if let Some(mut conn) = self.active_conn(id) {
+                conn.active.status.listed.lazy_ack = false;
+                if conn.active.status.ack == AckOwed::Soon {
+                    conn.owe_ack(AckOwed::Now);
+                }
+            }
+        }
+    }
+
+    /// A pass without the application. Returns how many datagrams it took in.
+    fn pass(&mut self) -> usize {
+        self.tick();
+        let mut buffers = mem::take(&mut self.background_buffers);
+        let datagrams = self.receive(&mut buffers);
+        self.defer_deliveries(&mut buffers);
+        self.send_lazy_acks();
+        self.finish(&mut buffers, true);
+        self.common.settle();
+        self.defer_deliveries(&mut buffers);
+        self.background_buffers = buffers;
+        self.common.ticker.stop_skipping();
+        datagrams
+    }
+
+    fn defer_deliveries(&mut self, arrived: &mut [Holder]) {
+        let (intake, deliveries) = (&mut self.common.intake, &mut self.common.deliveries);
+        for delivery in deliveries.range_mut(self.deferred..) {
+            intake.deferred += delivery.defer(arrived, intake.keeper.may_share);
+        }
+        self.deferred = deliveries.len();
+        intake.review();
+    }
+
+    /// Whether a pass would do something right now, without a packet or a timer.
+    fn has_work(&self) -> bool {
+        let (common, agenda) = (&self.common, &self.common.agenda);
+        let may_send = common.outbox.has_room();
+        !agenda.ready.is_empty()
+            || !agenda.unarmed.is_empty()
+            || !common.tallies.triggered.is_empty()
+            || (may_send && !agenda.peers.is_empty())
+            || (may_send && !agenda.stalled.is_empty() && common.outbox.pool.has_spare())
+            || (common.intake.has_relief && !common.intake.is_full && !agenda.busy.is_empty())
+            || common.outbox.is_unattended()
+    }
+}
+
+impl uct_core::Engine for Engine {
+    fn run_in_background(&mut self) -> bool {
+        self.common.hold.on_progress();
+        self.next_slow_poll = Time(0);
+        let mut budget = self.common.params.settings.rx_async_max_poll;
+        loop {
+            match self.pass() {
+                0 => return self.has_work(),
+                datagrams if datagrams >= budget => return true,
+                datagrams => budget -= datagrams,
+            }
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        let queued = self.common.deliveries.len()
+            + self.common.async_deliveries.len()
+            + self.common.agenda.pending.scheduled();
+        self.common.hold.on_sleep();
+        self.common.outbox.link.arm();
+        self.next_slow_poll = Time(0);
+        let datagrams = self.pass();
+        let now_queued = self.common.deliveries.len()
+            + self.common.async_deliveries.len()
+            + self.common.agenda.pending.scheduled();
+        datagrams == 0 && now_queued == queued && !self.has_work()
+    }
+
+    fn has_undelivered(&self, interest: Interest) -> bool {
+        let is_about_sending =
+            |delivery: &Delivery| matches!(delivery, Delivery::Event(Event::Done(_)));
+        let (deliveries, has_pending) =
+            (&self.common.deliveries, self.common.agenda.pending.scheduled() > 0);
+        match interest {
+            Interest::Both => {
+                has_pending || !deliveries.is_empty() || !self.common.async_deliveries.is_empty()
+            }
+            Interest::Receive => {
+                !self.common.async_deliveries.is_empty() || !deliveries.iter().all(is_about_sending)
+            }
+            Interest::SendCompletion => {
+                has_pending
+                    || deliveries.iter().any(|delivery| matches!(delivery, Delivery::Event(_)))
+            }
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Duration> {
+        if self.has_work() {
+            return Some(Duration::ZERO);
+        }
+        let agenda = &self.common.agenda;
+        let deadlines = [
+            agenda.timers.next_deadline(),
+            self.common.outbox.link.next_deadline(),
+            self.doors.next_deadline(),
+        ];
+        let earliest = deadlines.into_iter().flatten().fold(agenda.lazy_acks_due, Time::min);
+        (earliest != Time::NEVER).then(|| earliest - self.common.ticker.peek())
+    }
+}

@@ -1,0 +1,172 @@
+//! Making, finding and freeing endpoints, and lending them their active state.
+
+use uct_core::{Error, SendError};
+
+use super::Engine;
+use crate::iface::active::{Active, Status};
+use crate::iface::conn::Conn;
+use crate::iface::endpoint::{Endpoint, EpCore, Marks, Owner, State};
+use crate::iface::event::Ep;
+use crate::iface::peer::PeerId;
+use crate::settings::Dialect;
+use crate::wire::number::{EpId, Tag};
+
+const MOST_SPARE_BLOCKS: usize = 1024;
+/// A block whose window has been this long is not kept: few endpoints would need its memory.
+const LARGE_WINDOW: usize = 64;
+const MOST_LARGE_SPARES: usize = 16;
+
+impl Engine {
+    pub(super) fn add_ep(&mut self, owner: Owner, dialect: Dialect) -> Result<EpId, Error> {
+        let limit = self.common.params.settings.ep_limit();
+        if self.is_broken {
+            return Err(Error::Device(format!("{} has failed", self.common.params.link.device)));
+        } else if self.eps.len() >= limit {
+            return Err(Error::Limit { what: "endpoints", limit, setting: "UCX_MAX_NUM_EPS" });
+        }
+        self.generations = self.generations.wrapping_add(1);
+        let handle = Ep { id: EpId(self.eps.vacant_key() as u32), generation: self.generations };
+        let core = EpCore::new(handle, owner, dialect, Tag(self.common.rng.u32(..)));
+        self.eps.insert(Endpoint { core, active: None });
+        Ok(handle.id)
+    }
+
+    #[inline]
+    pub(super) fn ep(&mut self, id: EpId) -> &mut EpCore {
+        &mut self.eps[id.index()].core
+    }
+
+    /// The endpoint that `handle` names, even if the application has let go of it.
+    #[inline]
+    pub(super) fn find(&self, handle: Ep) -> Option<EpId> {
+        let ep = &self.eps.get(handle.id.index())?.core;
+        (ep.handle == handle).then_some(if ep.state == State::Alias {
+            ep.remote_id
+        } else {
+            handle.id
+        })
+    }
+
+    /// The endpoint that `handle` names, if it is still the application's to use.
+    #[inline]
+    pub(super) fn find_live(&self, handle: Ep) -> Result<EpId, SendError> {
+        self.find(handle)
+            .filter(|id| self.eps[id.index()].core.owner != Owner::Nobody)
+            .ok_or(SendError::Closed)
+    }
+
+    /// The endpoint at work, with active state attached if it had none.
+    #[inline(always)]
+    pub(super) fn conn(&mut self, id: EpId) -> Conn<'_> {
+        if self.eps[id.index()].active.is_none() {
+            self.attach(id);
+        }
+        self.active_conn(id).expect("just attached")
+    }
+
+    /// The endpoint at work, if it still exists and is active.
+    #[inline(always)]
+    pub(super) fn active_conn(&mut self, id: EpId) -> Option<Conn<'_>> {
+        let Endpoint { core: ep, active } = self.eps.get_mut(id.index())?;
+        Some(Conn {
+            id,
+            active: active.as_mut()?,
+            peer: &mut self.peers[ep.peer],
+            ep,
+            common: &mut self.common,
+        })
+    }
+
+    #[cold]
+    fn attach(&mut self, id: EpId) {
+        let endpoint = &mut self.eps[id.index()];
+        let active = endpoint.active.insert(self.spare_blocks.pop().unwrap_or_default());
+        active.status = Status { position: self.active.len() as u32, ..Status::default() };
+        active.window.restart(endpoint.core.acked);
+        self.active.push(id);
+        self.conn(id).want_alarm();
+    }
+
+    /// The endpoint must hold nothing: it is idle, or was abandoned.
+    pub(super) fn detach(&mut self, id: EpId) {
+        let endpoint = &mut self.eps[id.index()];
+        let Some(mut active): Option<Box<Active>> = endpoint.active.take() else { return };
+        endpoint.core.acked = active.window.acked();
+        self.common.outbox.retire(active.packer.seal());
+        if active.status.is_receiving {
+            self.common.intake.count_sender(false);
+        }
+        let position = active.status.position;
+        self.active.swap_remove(position as usize);
+        if let Some(moved) =
+            self.active.get(position as usize).and_then(|id| self.eps[id.index()].active.as_mut())
+        {
+            moved.status.position = position;
+        }
+        active.offer = None;
+        let most = if active.window.capacity() > LARGE_WINDOW {
+            MOST_LARGE_SPARES
+        } else {
+            MOST_SPARE_BLOCKS
+        };
+        if self.spare_blocks.len() < most {
+            self.spare_blocks.push(active);
+        }
+    }
+
+    pub(super) fn join_peer(&mut self, id: EpId, peer_id: PeerId) {
+        let first = std::mem::replace(&mut self.peers[peer_id].first_ep, id);
+        let (last, first) =
+            if first == EpId::NONE { (id, id) } else { (self.ep(first).ring[0], first) };
+        self.ep(last).ring[1] = id;
+        self.ep(first).ring[0] = id;
+        let ep = self.ep(id);
+        (ep.peer, ep.ring) = (peer_id, [last, first]);
+        if ep.owner == Owner::Peer {
+            self.peers[peer_id].unadopted += 1;
+        }
+        self.keep_alive(peer_id);
+    }
+
+    pub(super) fn eps_of(&self, peer: PeerId) -> impl Iterator<Item = EpId> {
+        let first = Some(self.peers[peer].first_ep).filter(|&first| first != EpId::NONE);
+        std::iter::successors(first, move |id| {
+            Some(self.eps[id.index()].core.ring[1]).filter(|&next| Some(next) != first)
+        })
+    }
+
+    pub(super) fn set_owner(&mut self, id: EpId, owner: Owner) {
+        let ep = &mut self.eps[id.index()].core;
+        if std::mem::replace(&mut ep.owner, owner) == Owner::Peer {
+            self.peers[ep.peer].unadopted -= 1;
+        }
+    }
+
+    pub(super) fn leave_half_open(&mut self, id: EpId) {
+        self.half_open -= usize::from(self.ep(id).marks.take(Marks::HALF_OPEN));
+    }
+
+    /// Makes the id of an ended endpoint available again.
+    pub(super) fn free(&mut self, id: EpId) {
+        self.leave_half_open(id);
+        let ep = self.eps.remove(id.index()).core;
+        if ep.handle.id != id {
+            self.eps.remove(ep.handle.id.index());
+        }
+        if ep.peer == PeerId::NOBODY {
+            return;
+        }
+        if self.connections.get(&(ep.peer, ep.conn_sn)) == Some(&id) {
+            self.connections.remove(&(ep.peer, ep.conn_sn));
+        }
+        let [previous, next] = ep.ring;
+        if next == id {
+            self.peers[ep.peer].first_ep = EpId::NONE;
+            self.common.agenda.idle_peers.push(ep.peer);
+        } else {
+            self.ep(previous).ring[1] = next;
+            self.ep(next).ring[0] = previous;
+            self.peers[ep.peer].first_ep = next;
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! What happens when time passes.
+
+use std::time::Duration;
+
+use ucs_util::Time;
+use uct_core::Failure;
+
+use super::Engine;
+use crate::iface::agenda::Timer;
+use crate::iface::conn::Activity;
+use crate::iface::endpoint::{Marks, Owner, State};
+use crate::iface::peer::{PeerId, RouteState};
+use crate::wire::number::{ConnSn, EpId};
+
+/// How often a polling application looks for what needs a system call to be seen.
+const SLOW_POLL: Duration = Duration::from_millis(1);
+/// The same, while a route or an address is awaited.
+const EAGER_POLL: Duration = Duration::from_micros(50);
+/// Bounds the time that one progress call spends on timers.
+const TIMERS_AT_ONCE: usize = 1024;
+/// Bounds the search for an endpoint to check a peer with.
+const KEEPALIVE_SEARCH: usize = 1024;
+
+impl Engine {
+    /// The clock was read when the progress call began.
+    #[inline]
+    pub(super) fn run_timers(&mut self) {
+        let (now, agenda) = (self.common.ticker.now(), &self.common.agenda);
+        let next_timer = agenda.timers.next_deadline().unwrap_or(Time::NEVER);
+        if now >= next_timer.min(agenda.lazy_acks_due).min(self.next_slow_poll) {
+            self.run_due_timers(now);
+        }
+    }
+
+    /// Only what was due before the link was polled fires, or a long handler would look like a
+    /// silent peer.
+    #[cold]
+    fn run_due_timers(&mut self, polled_at: Time) {
+        self.common.ticker.read();
+        if polled_at >= self.common.agenda.lazy_acks_due {
+            self.send_lazy_acks();
+        }
+        for _ in 0..TIMERS_AT_ONCE {
+            let Some((at, timer)) = self.common.agenda.timers.pop_expired(polled_at) else { break };
+            self.on_timer(at, timer);
+        }
+        if polled_at >= self.next_slow_poll {
+            self.poll_link_events();
+            self.poll_doors();
+            let is_waiting = self.resolving > 0 || self.doors.next_deadline().is_some();
+            self.next_slow_poll = polled_at + if is_waiting { EAGER_POLL } else { SLOW_POLL };
+            self.common.counters.drops.foreign += std::mem::take(&mut self.arrivals.foreign);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn set_alarms(&mut self) {
+        self.common.ticker.read();
+        while let Some(id) = self.common.agenda.unarmed.pop() {
+            if let Some(mut conn) = self.active_conn(id) {
+                conn.set_first_alarm();
+            }
+        }
+    }
+
+    fn on_timer(&mut self, at: Time, timer: Timer) {
+        match timer {
+            Timer::Alarm(id) => match self
+                .active_conn(id)
+                .filter(|conn| conn.is_alarm(at))
+                .map(|mut conn| conn.on_alarm())
+            {
+                Some(Ok(Activity::Idle)) => self.detach(id),
+                Some(Err(failure)) => self.on_timeout(id, failure),
+                Some(Ok(Activity::Busy)) | None => {}
+            },
+            Timer::Reorder(id) => {
+                if let Some(mut conn) = self.active_conn(id)
+                    && let Some(before) = conn.active.status.suspects.take()
+                {
+                    conn.find_losses(before);
+                }
+            }
+            Timer::CloseDeadline(id) => {
+                if self.active_conn(id).is_some_and(|conn| {
+                    conn.active.closing.as_ref().is_some_and(|closing| closing.deadline == at)
+                }) {
+                    self.fail(id, Failure::Deadline);
+                }
+            }
+            Timer::Farewell { id, generation, round } if self.is_generation(id, generation) => {
+                if self.ep(id).marks.has(Marks::KNOWN) {
+                    self.say_farewell(id, round);
+                }
+            }
+            Timer::Linger { id, generation } if self.is_generation(id, generation) => self.free(id),
+            Timer::Farewell { .. } | Timer::Linger { .. } => {}
+            Timer::Keepalive(id) => {
+                if let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.keepalive_at == at) {
+                    peer.keepalive_at = Time::NEVER;
+                    self.check_peer(id);
+                    self.keep_alive(id);
+                }
+            }
+        }
+    }
+
+    fn is_generation(&self, id: EpId, generation: u32) -> bool {
+        self.eps
+            .get(id.index())
+            .is_some_and(|endpoint| endpoint.core.handle.generation == generation)
+    }
+
+    fn on_timeout(&mut self, id: EpId, failure: Failure) {
+        let ep = self.ep(id);
+        let peer = ep.peer;
+        // A live iface of ours answers every probe, whatever has become of the endpoint.
+        let is_peer_dead =
+            failure == Failure::Timeout && !ep.is_stock() && ep.marks.has(Marks::CONFIRMED);
+        let life = ep.remote_life;
+        self.fail(id, failure);
+        if self.peers[peer].route == RouteState::Ready {
+            self.common.outbox.link.renew_route(peer.route());
+        }
+        if is_peer_dead {
+            self.fail_eps_of(peer, failure, |ep| {
+                !ep.is_stock() && ep.has_remote() && ep.remote_life == life
+            });
+        } else {
+            self.check_peer(peer);
+        }
+    }
+
+    /// Sets the peer's keepalive timer, if it needs one and has none.
+    pub(super) fn keep_alive(&mut self, id: PeerId) {
+        let (peer, settings) = (&mut self.peers[id], &self.common.params.settings);
+        let interval =
+            settings.keepalive_interval.or((peer.unadopted > 0).then_some(settings.timeout));
+        if let Some(interval) =
+            interval.filter(|_| peer.keepalive_at == Time::NEVER && peer.first_ep != EpId::NONE)
+        {
+            // Peers fall due in a few groups, so that an idle iface wakes seldom however many it has.
+            let grain = (interval.as_nanos() as u64 / 4).max(1);
+            peer.keepalive_at = Time((self.common.ticker.read() + interval).0 / grain * grain);
+            self.common.agenda.timers.insert(peer.keepalive_at, Timer::Keepalive(id));
+        }
+    }
+
+    /// Gives the peer something to acknowledge, on its endpoints in turn.
+    pub(super) fn check_peer(&mut self, peer: PeerId) {
+        let checks_all = self.common.params.settings.keepalive_interval.is_some();
+        let chosen = self
+            .eps_of(peer)
+            .take(KEEPALIVE_SEARCH)
+            .map(|id| &self.eps[id.index()].core)
+            .find(|ep| {
+                ep.state == State::Open
+                    && (ep.owner == Owner::Peer || (checks_all && ep.owner == Owner::Application))
+            });
+        if let Some([_, next]) = chosen.map(|ep| ep.ring) {
+            let id = self.ep(next).ring[0];
+            self.peers[peer].first_ep = next;
+            self.conn(id).ping();
+        }
+    }
+
+    pub(super) fn remove_idle_peers(&mut self) {
+        // What is staged may still name their routes.
+        self.common.outbox.ring();
+        while self.common.outbox.is_empty()
+            && let Some(id) = self.common.agenda.idle_peers.pop()
+        {
+            let Some(peer) = self.peers.get_mut(id) else { continue };
+            let has_history = peer.has_stock_connections && peer.next_conn_sn != ConnSn::default();
+            if peer.first_ep == EpId::NONE && !has_history {
+                self.close_route(id);
+                self.peers.remove(id);
+            }
+        }
+    }
+}

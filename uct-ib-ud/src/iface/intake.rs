@@ -1,0 +1,111 @@
+//! The memory that peers can make an iface spend, and the credit that keeps them within it.
+
+use ucs_util::Pool;
+
+use super::keep::{Keeper, Spares};
+use crate::settings::Settings;
+use crate::wire::extended::MAX_SPAN;
+use crate::wire::number::{Credit, EpId};
+
+/// Credit is overcommitted rather than refused, so that any number of senders make progress.
+const LEAST_CREDIT: usize = 2;
+
+pub(super) struct Intake {
+    pub pool: Pool,
+    pub keeper: Keeper,
+    pub spares: Spares,
+    pub credit: Credit,
+    /// Whether the application is too far behind to be given more messages.
+    pub is_full: bool,
+    /// Whether memory has come free since busy endpoints last tried.
+    pub has_relief: bool,
+    /// Bytes that wait for a progress call, and for the asynchronous handler.
+    pub deferred: usize,
+    pub deferred_async: usize,
+    pub reorder: usize,
+    pub reassembly: usize,
+    /// Has been refused reassembly space, and gets the next, so that small messages cannot starve it.
+    next_to_assemble: Option<EpId>,
+    senders: usize,
+    capacity: usize,
+    max_deferred: usize,
+    max_kept: usize,
+    max_reorder: usize,
+    max_reassembly: usize,
+}
+
+impl Intake {
+    pub fn new(pool: Pool, capacity: usize, settings: &Settings) -> Self {
+        let mut intake = Self {
+            pool,
+            keeper: Keeper::default(),
+            spares: Spares::default(),
+            credit: Credit::BUSY,
+            is_full: false,
+            has_relief: false,
+            deferred: 0,
+            deferred_async: 0,
+            reorder: 0,
+            reassembly: 0,
+            next_to_assemble: None,
+            senders: 0,
+            capacity,
+            max_deferred: settings.max_deferred,
+            max_kept: settings.max_kept,
+            max_reorder: settings.max_reorder,
+            max_reassembly: settings.max_reassembly,
+        };
+        intake.review();
+        intake.set_capacity(capacity);
+        intake
+    }
+
+    /// Looks at what the application has been given and has given back.
+    pub fn review(&mut self) {
+        let is_full = self.deferred + self.deferred_async >= self.max_deferred
+            || self.keeper.kept() >= self.max_kept;
+        self.has_relief |= self.is_full && !is_full;
+        self.is_full = is_full;
+        self.keeper.may_share = self.pool.in_use() < self.pool.limits().max / 2;
+    }
+
+    /// Sets how many datagrams the link can hold.
+    pub fn set_capacity(&mut self, capacity: usize) {
+        self.capacity = capacity;
+        // The rest is for acks, and for senders that have yet to hear of their smaller share.
+        let share = (capacity - capacity / 4) / self.senders.max(1);
+        self.credit = Credit::at_most(share.clamp(LEAST_CREDIT, MAX_SPAN));
+    }
+
+    pub fn count_sender(&mut self, joined: bool) {
+        self.senders = if joined { self.senders + 1 } else { self.senders - 1 };
+        self.set_capacity(self.capacity);
+    }
+
+    pub fn grant_reorder(&mut self, bytes: usize) -> bool {
+        let fits = self.reorder + bytes <= self.max_reorder;
+        self.reorder += if fits { bytes } else { 0 };
+        fits
+    }
+
+    /// Space is granted for a whole message, and one may always proceed, so none waits for ever.
+    pub fn grant_reassembly(&mut self, ep: EpId, bytes: usize) -> bool {
+        let has_turn = *self.next_to_assemble.get_or_insert(ep) == ep;
+        let granted =
+            has_turn && (self.reassembly == 0 || self.reassembly + bytes <= self.max_reassembly);
+        if granted {
+            self.reassembly += bytes;
+            self.leave_line(ep);
+        }
+        granted
+    }
+
+    pub fn release_reassembly(&mut self, bytes: usize) {
+        self.reassembly -= bytes;
+        self.has_relief = true;
+    }
+
+    pub fn leave_line(&mut self, ep: EpId) {
+        self.has_relief |= self.next_to_assemble.take_if(|next| *next == ep).is_some();
+    }
+}

@@ -1,0 +1,284 @@
+//! The iface: one link, its buffers, peers and timers, and the calls that drive them.
+//!
+//! `Iface` and `Tx` are the application's side, and lock the `engine`, which owns the tables.
+//! A `conn` is one endpoint at work, and joins the state machines of `proto` to the link.
+
+mod active;
+mod agenda;
+mod async_handler;
+mod common;
+mod conn;
+mod endpoint;
+mod engine;
+mod event;
+#[allow(unsafe_code)]
+mod exposed;
+mod handler;
+mod inbox;
+mod intake;
+mod job;
+mod keep;
+mod listeners;
+#[allow(unsafe_code)]
+mod outbox;
+mod packer;
+mod peer;
+mod report;
+mod tally;
+mod ticker;
+mod tx;
+mod tx_listen;
+#[allow(unsafe_code)]
+mod tx_remote;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use uct_core::{
+    AsyncProgress, Busy, Descriptors, Engine as _, Error, Host, Interest, ManualProgress,
+    ThreadProgress,
+};
+
+pub use engine::Server;
+pub use event::{
+    ConnectionRequest, Count, Counter, Done, Ep, EpError, Event, Flush, Notify, Token,
+};
+pub use exposed::{AtomicRegion, Rights};
+pub use handler::{Handler, HandlerTable, Message, Pending};
+pub use job::Operation;
+pub use listeners::{Listen, MAX_PRIVATE_DATA};
+pub use report::{Capabilities, Counters, Drops, EpInfo, Usage};
+pub use tx::Tx;
+pub use tx_remote::MemoryGuard;
+
+use crate::link::{self, Link, sim};
+use crate::settings::{Dialect, Settings};
+use crate::wire::address::IfaceAddress;
+use crate::wire::number::AmId;
+use crate::wire::stock;
+use async_handler::AsyncHandler;
+use engine::Engine;
+use inbox::Inbox;
+
+/// The most turns that pending requests get in one progress call, so that it returns.
+const PENDING_TURNS: usize = 1024;
+
+/// One queue pair or socket, and all the connections through it.
+///
+/// Dropping it resets its extended peers, if the network allows. Flush or close first, for
+/// what must arrive.
+pub struct Iface {
+    host: Host<Engine>,
+    inbox: Inbox,
+    async_handler: Option<Arc<AsyncHandler>>,
+    address: IfaceAddress,
+    capabilities: Capabilities,
+}
+
+impl Iface {
+    /// Opens an iface whose acks and resends go on in the process's one background thread
+    /// whenever the application is not polling.
+    pub fn open(settings: &Settings) -> Result<Self, Error> {
+        Self::open_with(settings, &ThreadProgress::default())
+    }
+
+    /// Like [`open`](Self::open), with a choice of background progress.
+    pub fn open_with(settings: &Settings, progress: &dyn AsyncProgress) -> Result<Self, Error> {
+        settings.validate()?;
+        let iface = Self::over(link::choose::open(settings)?, settings, random()?, progress)?;
+        tracing::info!("opened {}: {}", iface.capabilities.device, iface.capabilities.description);
+        Ok(iface)
+    }
+
+    /// Opens an iface on a node of a simulated network. It does nothing between progress calls.
+    pub fn open_simulated(
+        network: &sim::Network,
+        node: sim::NodeId,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        settings.validate()?;
+        let (link, seed) = network.attach(node, settings)?;
+        Self::over(link::faults::wrap(link, settings), settings, seed, &ManualProgress)
+    }
+
+    fn over(
+        link: Box<dyn Link>,
+        settings: &Settings,
+        seed: u64,
+        progress: &dyn AsyncProgress,
+    ) -> Result<Self, Error> {
+        let info = link.info().clone();
+        let failed = |cause| Error::System {
+            call: "starting background progress",
+            device: info.device.clone(),
+            cause,
+        };
+        let descriptors = Descriptors::new().map_err(failed)?;
+        let needs_registration = link.registrar().is_some();
+        let engine = Engine::new(link, settings, seed, descriptors.clone())?;
+        let inbox = Inbox::new(engine.common.intake.keeper.clone());
+        let host =
+            Host::new(engine, descriptors, progress, settings.async_timer_tick).map_err(failed)?;
+        let (mtu, extended) = (usize::from(info.mtu), settings.dialect == Dialect::Extended);
+        let max_stock_message = usize::from(info.safe_mtu) - stock::HEADER_LEN;
+        let capabilities = Capabilities {
+            link: info.kind,
+            device: info.device,
+            description: info.description,
+            mtu,
+            max_inline: info.max_inline.saturating_sub(if extended {
+                conn::MESSAGE_OVERHEAD
+            } else {
+                stock::HEADER_LEN
+            }),
+            max_stock_message,
+            max_message: if extended { settings.max_message_size } else { max_stock_message },
+            max_zcopy_header: conn::MAX_ZCOPY_HEADER,
+            max_sge: info.max_sge,
+            num_paths: info.num_paths,
+            max_eps: settings.ep_limit(),
+            extended,
+            needs_registration,
+            latency: info.latency,
+            bandwidth: info.bandwidth,
+        };
+        Ok(Self { host, inbox, async_handler: None, address: info.address, capabilities })
+    }
+
+    /// What peers connect to.
+    pub fn address(&self) -> IfaceAddress {
+        self.address
+    }
+
+    /// The link that was chosen, its limits and its speed.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// Connects, sends, and everything else that starts something.
+    #[inline(always)]
+    pub fn tx(&mut self) -> Tx<'_> {
+        Tx(self.host.access())
+    }
+
+    /// Takes in what has arrived, hands messages and events to `handler`, and sends what is due.
+    /// Never blocks. Returns zero if nothing happened.
+    #[inline]
+    pub fn progress(&mut self, handler: &mut (impl Handler + ?Sized)) -> usize {
+        self.host.note_progress();
+        let (mut tx, inbox) = (Tx(self.host.access()), &mut self.inbox);
+        if !inbox.is_empty() {
+            return recover(&mut tx, inbox, handler);
+        }
+        let mut engine = tx.engine();
+        let round = engine.begin_progress(inbox);
+        let mut work = round.datagrams;
+        if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
+            drop(engine);
+            work +=
+                self.async_handler.as_ref().map_or(0, |async_handler| async_handler.run(&mut tx));
+            work += inbox.dispatch(&mut tx, handler);
+            engine = tx.engine();
+        }
+        engine.finish_progress(inbox, round);
+        if engine.common.agenda.pending.scheduled() > 0 {
+            drop(engine);
+            work += run_pending(&mut tx, handler);
+        }
+        work
+    }
+
+    /// Fills the receive queue, which starts short. The first progress call does so too.
+    pub fn enable_progress(&mut self) {
+        self.tx().engine().enable_receive();
+    }
+
+    /// Has messages with these `ids` go to `handler`, which background progress runs while the
+    /// application is away. They may overtake messages with other ids. Replaces any earlier one.
+    pub fn set_async_handler(
+        &mut self,
+        ids: impl IntoIterator<Item = AmId>,
+        handler: impl Handler + Send + 'static,
+    ) {
+        let handler = Arc::new(AsyncHandler::new(Box::new(handler), self.inbox.keeper.clone()));
+        self.async_handler = Some(handler.clone());
+        self.host.set_after_background(Arc::new(move |access| {
+            handler.run(&mut Tx(access));
+        }));
+        let ids = ids.into_iter().fold(0, |ids, id| ids | 1 << id.get());
+        self.tx().engine().common.async_ids = ids;
+    }
+
+    /// Prepares to sleep on the iface's [descriptor](AsFd), which becomes readable when a
+    /// progress call has something to do, timers included, and at times for nothing.
+    ///
+    /// After [`Busy`], make progress and arm again.
+    pub fn arm(&mut self, interest: Interest) -> Result<(), Busy> {
+        if self.inbox.is_empty() { self.host.arm(interest) } else { Err(Busy) }
+    }
+
+    /// Like [`arm`](Self::arm), but background progress wakes `waker`, once. Only the latest waker
+    /// is kept. With [`ManualProgress`] nothing could wake it, and the answer is always [`Busy`].
+    pub fn arm_waker(&mut self, interest: Interest, waker: &Waker) -> Result<(), Busy> {
+        if self.inbox.is_empty() { self.host.arm_waker(interest, waker) } else { Err(Busy) }
+    }
+
+    /// How long until a progress call has something to do even if nothing arrives.
+    pub fn next_deadline(&mut self) -> Option<Duration> {
+        let (is_interrupted, mut tx) = (!self.inbox.is_empty(), self.tx());
+        let engine = tx.engine();
+        if is_interrupted || engine.has_undelivered(Interest::Both) {
+            Some(Duration::ZERO)
+        } else {
+            engine.next_deadline()
+        }
+    }
+}
+
+/// Finishes the progress call that a handler's panic interrupted.
+#[cold]
+fn recover(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
+    let calls = inbox.dispatch(tx, handler);
+    tx.engine().finish_progress(inbox, Default::default());
+    calls.max(1)
+}
+
+#[inline(never)]
+fn run_pending(tx: &mut Tx<'_>, handler: &mut (impl Handler + ?Sized)) -> usize {
+    // Each endpoint has one turn, and a request that is done earns another.
+    let mut turns = tx.engine().common.agenda.pending.scheduled();
+    let mut calls = 0;
+    while calls < turns.min(PENDING_TURNS) {
+        let Some((ep, request)) = tx.engine().begin_pending_turn() else { break };
+        let outcome = handler.writable(tx, ep, request);
+        tx.engine().end_pending_turn(outcome);
+        turns += usize::from(outcome == Pending::Done);
+        calls += 1;
+    }
+    tx.engine().serve();
+    calls
+}
+
+fn random() -> Result<u64, Error> {
+    getrandom::u64().map_err(|cause| Error::System {
+        call: "getrandom",
+        device: "this host".to_owned(),
+        cause: std::io::Error::other(cause.to_string()),
+    })
+}
+
+impl AsFd for Iface {
+    /// The one descriptor to sleep on after [`Iface::arm`].
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.host.as_fd()
+    }
+}
+
+impl fmt::Debug for Iface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Iface({}, {:?})", self.capabilities.device, self.address)
+    }
+}

@@ -1,0 +1,225 @@
+//! Datagrams on their way to the link, and the buffers that must outlive them.
+//!
+//! A datagram points into its [`Body`]'s skb, and into the buffer of a [`Completion`]. Once
+//! anything has been staged from them, both leave the engine only through this module, which
+//! holds them until the link has completed every payload staged so far. The link is dropped
+//! before either.
+
+use std::collections::VecDeque;
+
+use ucs_util::{Pool, Skb};
+use uct_core::Failure;
+
+use super::active::Completion;
+use super::packer::Body;
+use crate::link::{Link, MAX_HEADER, Outgoing, RouteId, Segment, Ticket};
+use crate::wire::extended;
+use crate::wire::record::{self, Record};
+
+/// The most bytes of a body that may come ahead of its tail.
+pub(super) const MAX_PREFIX: usize = MAX_HEADER - extended::HEADER_LEN;
+/// A body this short is copied behind its header, and so never read late.
+const SHORT_BODY: usize = 40;
+/// Room that data leaves for acks and other control packets.
+const CONTROL_RESERVE: usize = 16;
+
+pub(super) struct Outbox {
+    pub link: Box<dyn Link>,
+    pub pool: Pool,
+    staged: Box<[Outgoing]>,
+    count: usize,
+    /// How many of them the link has been offered, and has not taken.
+    refused: usize,
+    batch: usize,
+    /// The ticket of the first staged datagram.
+    taken: Ticket,
+    /// The ticket after the last one that has a payload.
+    payloads_end: Ticket,
+    skbs: VecDeque<(Ticket, Skb)>,
+    completions: VecDeque<(Ticket, Completion, Result<u64, Failure>)>,
+    /// How many of those were still waiting when the link was last asked.
+    settled: usize,
+    pub doorbells: u64,
+}
+
+impl Outbox {
+    pub fn new(link: Box<dyn Link>, pool: Pool) -> Self {
+        let batch = link.info().batch.max(1);
+        Self {
+            link,
+            pool,
+            staged: vec![Outgoing::EMPTY; batch + CONTROL_RESERVE].into(),
+            count: 0,
+            refused: 0,
+            settled: 0,
+            batch,
+            taken: Ticket(0),
+            payloads_end: Ticket(0),
+            skbs: VecDeque::new(),
+            completions: VecDeque::new(),
+            doorbells: 0,
+        }
+    }
+
+    pub fn datagrams_sent(&self) -> u64 {
+        self.taken.0
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// Whether something waits for the link to take or complete a datagram.
+    #[inline]
+    pub fn is_settling(&self) -> bool {
+        !self.skbs.is_empty() || !self.completions.is_empty()
+    }
+
+    /// Whether something was staged or completed since the link was last asked about it.
+    pub fn is_unattended(&self) -> bool {
+        self.count > self.refused || self.completions.len() > self.settled
+    }
+
+    pub fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.count < self.batch
+    }
+
+    /// Like [`has_room`](Self::has_room), after offering a full batch to the link once more.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        self.has_room() || {
+            self.ring();
+            self.has_room()
+        }
+    }
+
+    /// Stages a datagram of data. The caller has made room.
+    #[inline(always)]
+    pub fn stage<const N: usize>(
+        &mut self,
+        route: RouteId,
+        header: [u8; N],
+        body: &Body,
+        solicited: bool,
+    ) {
+        let out = &mut self.staged[self.count];
+        self.count += 1;
+        let (front, rest) = out.header.split_at_mut(N);
+        front.copy_from_slice(&header);
+        let len = usize::from(body.len);
+        let (copied, payload) = match &body.skb {
+            Some(skb) if body.tail.len == 0 && len <= SHORT_BODY => {
+                // Word by word, which the loads of what was just written are quickest at.
+                let words = skb[..SHORT_BODY].as_chunks::<8>().0.iter().take(len.div_ceil(8));
+                words.zip(rest.as_chunks_mut().0).for_each(|(word, out)| *out = *word);
+                (len, Segment::EMPTY)
+            }
+            Some(skb) if body.tail.len == 0 => (0, Segment::new(&skb[..len], skb.key())),
+            Some(skb) if len > 0 => {
+                rest[..len].copy_from_slice(&skb[..len]);
+                (len, body.tail)
+            }
+            _ if body.tail.len > 0 && N == extended::HEADER_LEN => {
+                Record::More.write(body.tail.len as usize, rest);
+                (record::HEADER_LEN, body.tail)
+            }
+            _ => (0, body.tail),
+        };
+        (out.route, out.header_len, out.payload, out.solicited) =
+            (route, (N + copied) as u16, payload, solicited);
+        if payload.len > 0 {
+            self.payloads_end = Ticket(self.taken.0 + self.count as u64);
+        }
+    }
+
+    /// Stages a datagram that needs no buffer, if there is any room at all.
+    pub fn stage_control(
+        &mut self,
+        route: RouteId,
+        header: &[u8],
+        body: &[u8],
+        solicited: bool,
+    ) -> bool {
+        self.make_room();
+        let Some(out) = self.staged.get_mut(self.count) else { return false };
+        let len = header.len() + body.len();
+        out.header[..header.len()].copy_from_slice(header);
+        out.header[header.len()..len].copy_from_slice(body);
+        (out.route, out.header_len, out.payload, out.solicited) =
+            (route, len as u16, Segment::EMPTY, solicited);
+        self.count += 1;
+        true
+    }
+
+    /// Stages `header` and zeros, `len` bytes in all, on a link that needs no registration.
+    pub fn stage_padded(&mut self, route: RouteId, header: &[u8], len: u16) {
+        static ZEROS: [u8; u16::MAX as usize] = [0; _];
+        if self.stage_control(route, header, &[], false) {
+            let padding = &ZEROS[header.len()..len.into()];
+            self.staged[self.count - 1].payload = Segment::new(padding, Default::default());
+        }
+    }
+
+    /// Offers what is staged to the link.
+    #[inline]
+    pub fn ring(&mut self) {
+        if self.count == 0 {
+            return;
+        }
+        // SAFETY: payloads are static, or lie in buffers that this module holds back until
+        // `completed` has passed them; see the top of the file.
+        let taken = unsafe { self.link.send(&self.staged[..self.count]) };
+        if taken < self.count {
+            self.staged[..self.count].rotate_left(taken);
+        }
+        self.count -= taken;
+        self.refused = self.count;
+        self.taken.0 += taken as u64;
+        self.doorbells += 1;
+    }
+
+    /// Frees a body that will not be sent again.
+    #[inline]
+    pub fn retire(&mut self, body: Body) {
+        match body.skb {
+            Some(skb) if usize::from(body.len) <= SHORT_BODY || body.tail.len > 0 => {
+                self.pool.put(skb)
+            }
+            Some(skb) => self.skbs.push_back((self.payloads_end, skb)),
+            None => {}
+        }
+    }
+
+    /// Ends an operation, none of whose bodies will be sent again.
+    #[inline]
+    pub fn complete(&mut self, completion: Completion, result: Result<u64, Failure>) {
+        self.completions.push_back((self.payloads_end, completion, result));
+    }
+
+    /// Releases what the link is done with, and reports the operations among it in order.
+    #[inline]
+    pub fn settle(&mut self, mut report: impl FnMut(Completion, Result<u64, Failure>)) {
+        let completed = self.link.completed();
+        while let Some((_, skb)) = self.skbs.pop_front_if(|(until, _)| *until <= completed) {
+            self.pool.put(skb);
+        }
+        while let Some((_, completion, result)) =
+            self.completions.pop_front_if(|(until, ..)| *until <= completed)
+        {
+            report(completion, result);
+        }
+        self.settled = self.completions.len();
+    }
+
+    /// Drops the link, which ends its use of every buffer, and goes on with `link`.
+    pub fn replace_link(&mut self, link: Box<dyn Link>) {
+        self.link = link;
+        (self.count, self.refused) = (0, 0);
+    }
+}

@@ -1,0 +1,10 @@
+//! The protocol's state machines. They do no I/O and read no clock.
+
+pub mod atomic;
+pub mod congestion;
+pub mod hold;
+pub mod reorder;
+pub mod rtt;
+pub mod tolerance;
+pub mod watchdog;
+pub mod window;
