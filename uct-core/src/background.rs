@@ -142,20 +142,34 @@ impl<E: Engine> Background<E> {
     }
 }
 
-impl<E: Engine> Runnable for Background<E> {
+/// The driver's share of a [`Background`], whose drop shows that the driver has gone.
+pub(crate) struct Driven<E>(pub Arc<Background<E>>);
+
+impl<E: Engine> Runnable for Driven<E> {
     fn fd(&self) -> BorrowedFd<'_> {
-        self.schedule.driver_fd()
+        self.0.schedule.driver_fd()
     }
 
     fn run(&self) {
-        match self.schedule.duty() {
+        let schedule = &self.0.schedule;
+        let stand_in = schedule.take_call();
+        match schedule.duty() {
             Duty::Nothing => {}
             Duty::Wake(waker) => wake(waker),
-            Duty::Run { calls } => match self.turn(calls) {
+            Duty::Run { calls } => match self.0.turn(calls) {
                 Some(Outcome::Parked) => {}
-                Some(Outcome::MoreToDo) => self.schedule.come_back_now(),
-                Some(Outcome::Displaced) | None => self.schedule.come_back_later(),
+                Some(Outcome::MoreToDo) => schedule.come_back_now(),
+                Some(Outcome::Displaced) | None => schedule.come_back_later(),
             },
+        }
+        stand_in.into_iter().for_each(wake);
+    }
+}
+
+impl<E> Drop for Driven<E> {
+    fn drop(&mut self) {
+        if self.0.schedule.is_ours() {
+            self.0.schedule.lose_driver().into_iter().for_each(wake);
         }
     }
 }

@@ -4,12 +4,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
-use std::{fmt, io, mem, process};
+use std::{fmt, io, mem};
 
-use crate::background::{Background, Hook};
+use crate::background::{Background, Driven, Hook};
 use crate::lock::Owner;
 use crate::schedule::Schedule;
-use crate::{Access, AsyncProgress, Attachment, Busy, Descriptors, Engine, Interest, Source};
+use crate::{
+    Access, AsyncProgress, Attachment, Busy, Descriptors, Engine, Interest, Source, StandIn,
+};
 
 const LONGEST_TICK: Duration = Duration::from_secs(3600);
 
@@ -28,7 +30,6 @@ pub struct Host<E> {
     pub(crate) schedule: Arc<Schedule>,
     background: Arc<Background<E>>,
     attachment: Option<Attachment>,
-    pid: u32,
 }
 
 impl<E: Engine> Host<E> {
@@ -50,9 +51,8 @@ impl<E: Engine> Host<E> {
             move |engine| schedule.owner_returned(engine)
         });
         let background = Arc::new(Background::new(engine.visitor(), Arc::clone(&schedule)));
-        let source = Source::new(background.clone());
-        let mut host =
-            Self { engine, calls: 0, schedule, background, attachment: None, pid: process::id() };
+        let source = Source::new(Arc::new(Driven(background.clone())));
+        let mut host = Self { engine, calls: 0, schedule, background, attachment: None };
         host.attachment = driver.attach(source)?;
         Ok(host)
     }
@@ -105,6 +105,11 @@ impl<E: Engine> Host<E> {
         self.attachment.is_some()
     }
 
+    /// The means to have the driver call on a stand-in for the application.
+    pub fn stand_in(&self) -> StandIn {
+        StandIn::new(&self.schedule)
+    }
+
     /// Has the driver run `hook` after each background pass, outside the lock, which the hook
     /// may take through its argument. A panic in it is caught and logged.
     pub fn set_after_background(&mut self, hook: Hook<E>) {
@@ -130,15 +135,13 @@ impl<E> fmt::Debug for Host<E> {
 impl<E> Drop for Host<E> {
     fn drop(&mut self) {
         let attachment = self.attachment.take();
-        if self.pid != process::id() {
+        if !self.schedule.is_ours() {
             // The epoll sets and the device are the parent's too, and any lock may be held by a
             // thread that this process lacks.
             mem::forget((attachment, Arc::clone(&self.background)));
             return;
         }
         self.background.close(attachment);
-        if let Some(waker) = self.schedule.close() {
-            waker.wake();
-        }
+        self.schedule.close().into_iter().chain(self.schedule.lose_driver()).for_each(Waker::wake);
     }
 }

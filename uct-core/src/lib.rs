@@ -13,6 +13,7 @@ mod lock;
 mod loom_models;
 mod os;
 mod schedule;
+mod stand_in;
 mod sync;
 
 pub use background::Hook;
@@ -25,3 +26,4 @@ pub use engine::{Busy, Engine, Interest};
 pub use error::{Error, Failure, SendError};
 pub use host::Host;
 pub use lock::{Access, Guard};
+pub use stand_in::StandIn;

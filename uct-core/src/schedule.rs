@@ -11,10 +11,10 @@
 //! Whatever takes an engine as an argument is called with that engine locked. This orders going
 //! to sleep against background passes, so that no wake-up is lost.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::task::Waker;
 use std::time::{Duration, Instant};
+use std::{io, process};
 
 use crate::os::{Alarm, Bell, Poller, now};
 use crate::sync::Mutex;
@@ -64,6 +64,9 @@ struct State {
     seen_calls: u64,
     driver_alarm: Alarm,
     task: Option<Task>,
+    stand_in: Option<Waker>,
+    stand_in_due: Option<Instant>,
+    has_driver: bool,
     sleeper: Option<Sleeper>,
     sleeper_alarm: Alarm,
     ever_slept: bool,
@@ -83,6 +86,7 @@ pub(crate) enum Duty {
 
 pub(crate) struct Schedule {
     calls: AtomicU64,
+    pid: u32,
     tick: Duration,
     engine: Descriptors,
     application: Poller,
@@ -101,15 +105,31 @@ impl Schedule {
             seen_calls: 0,
             driver_alarm: Alarm::new(&driver, OTHER_KEY)?,
             task: None,
+            stand_in: None,
+            stand_in_due: None,
+            has_driver: true,
             sleeper: None,
             sleeper_alarm: Alarm::new(&application, OTHER_KEY)?,
             ever_slept: false,
             bell_ringing: false,
         });
-        let this =
-            Self { calls: AtomicU64::new(0), tick, engine, application, bell, driver, state };
+        let this = Self {
+            calls: AtomicU64::new(0),
+            pid: process::id(),
+            tick,
+            engine,
+            application,
+            bell,
+            driver,
+            state,
+        };
         this.unpark(&mut this.state.lock());
         Ok(this)
+    }
+
+    /// False in a forked child, which must leave the descriptors and locks alone.
+    pub(crate) fn is_ours(&self) -> bool {
+        self.pid == process::id()
     }
 
     pub(crate) fn application_fd(&self) -> BorrowedFd<'_> {
@@ -227,6 +247,38 @@ impl Schedule {
     }
 }
 
+/// The stand-in's side.
+impl Schedule {
+    pub(crate) fn appoint(&self, waker: Waker) -> Option<Waker> {
+        self.state.lock().stand_in.replace(waker)
+    }
+
+    pub(crate) fn call_stand_in(&self, ticks: u32) {
+        let (mut state, now) = (self.state.lock(), now());
+        let due = earlier(state.stand_in_due, Some(now + self.tick * ticks));
+        state.stand_in_due = due;
+        state.driver_alarm.ring_by(due, now);
+    }
+
+    /// The stand-in, if it was called for now. [`duty`](Self::duty) must follow, to set the alarm.
+    pub(crate) fn take_call(&self) -> Option<Waker> {
+        let mut state = self.state.lock();
+        state.stand_in_due.take_if(|due| *due <= now())?;
+        state.stand_in.clone()
+    }
+
+    pub(crate) fn has_driver(&self) -> bool {
+        self.state.lock().has_driver
+    }
+
+    /// Returns the stand-in, for its last call.
+    pub(crate) fn lose_driver(&self) -> Option<Waker> {
+        let mut state = self.state.lock();
+        state.has_driver = false;
+        state.stand_in.take()
+    }
+}
+
 /// The driver's side.
 impl Schedule {
     pub(crate) fn duty(&self) -> Duty {
@@ -284,7 +336,12 @@ impl Schedule {
             state.bell_ringing = true;
             self.bell.ring();
         }
-        state.task.take_if(|task| engine.has_undelivered(task.interest)).map(|task| task.waker)
+        match state.task.take_if(|task| engine.has_undelivered(task.interest)) {
+            Some(task) => Some(task.waker),
+            None => {
+                state.stand_in.as_ref().filter(|_| engine.has_undelivered(Interest::Both)).cloned()
+            }
+        }
     }
 
     /// Sleeps on an armed engine's descriptors and deadline.
@@ -324,7 +381,7 @@ impl State {
             Pace::Parked { until } => until,
         };
         let task = self.task.as_ref().and_then(|task| task.deadline);
-        self.driver_alarm.restart(earlier(own, task), now);
+        self.driver_alarm.restart(earlier(earlier(own, task), self.stand_in_due), now);
     }
 }
 

@@ -376,3 +376,31 @@ fn bad_settings_are_named() {
     #[cfg(feature = "tokio")]
     assert!(error(&uct_core::TokioProgress::default(), TICK).contains("Tokio"));
 }
+
+#[test]
+fn a_stand_in_is_woken_for_undelivered_work_and_when_called() {
+    with_background_drivers(|driver| {
+        let (mut host, peer) = open(driver);
+        let (stand_in, (waker, woken)) = (host.stand_in(), waker());
+        stand_in.appoint(waker);
+        for call in [uct_core::StandIn::call, uct_core::StandIn::call_later] {
+            call(&stand_in);
+            woken.recv_timeout(PATIENCE).unwrap();
+        }
+        peer.send();
+        woken.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(progress(&mut host), 1);
+    });
+}
+
+#[test]
+fn a_stand_in_learns_that_the_driver_has_gone() {
+    let (sender, sources) = mpsc::channel();
+    let (host, _peer) = open(&Capture(sender));
+    let (stand_in, (waker, woken)) = (host.stand_in(), waker());
+    stand_in.appoint(waker);
+    assert!(stand_in.has_driver());
+    drop(sources);
+    assert_eq!(woken.try_recv(), Ok(()));
+    assert!(!stand_in.has_driver());
+}
