@@ -1,5 +1,6 @@
 //! Support code for the tests that span crates, links and processes.
 
+pub mod cluster;
 #[allow(unsafe_code)]
 pub mod softverbs;
 pub mod world;
