@@ -11,5 +11,5 @@ mod wheel;
 pub use arbiter::Arbiter;
 pub use clock::{Clock, Time, VirtualClock};
 pub use memory::{LocalKey, Memory, MemoryError, Registrar, Registration};
-pub use pool::{Pool, PoolLimits, Skb};
+pub use pool::{Pool, PoolLimits, SharedSkb, Skb};
 pub use wheel::TimerWheel;

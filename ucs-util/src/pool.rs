@@ -1,5 +1,6 @@
 //! A pool of equal-sized buffers in registered memory.
 
+use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -42,15 +43,62 @@ struct Store {
     any_dropped: AtomicBool,
 }
 
+impl Store {
+    #[cold]
+    fn take_back(&self, place: Place) {
+        self.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(place);
+        self.any_dropped.store(true, Ordering::Release);
+    }
+}
+
 /// One buffer of a [`Pool`], aligned to a cache line and holding whatever it held before.
 ///
 /// [`Pool::put`] is the quick way back. Dropping it, on any thread, returns it too.
 pub struct Skb {
     place: Place,
     store: Arc<Store>,
+    /// Once set, this owns the place, and the `Skb` only reads it.
+    lease: OnceCell<Arc<Lease>>,
+}
+
+/// Returns its place to the pool when dropped.
+struct Lease {
+    place: Place,
+    store: Arc<Store>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.store.take_back(self.place);
+    }
+}
+
+/// The bytes of an [`Skb`], which stays out of its pool while any of these exists.
+#[derive(Clone)]
+pub struct SharedSkb(Arc<Lease>);
+
+impl AsRef<[u8]> for SharedSkb {
+    fn as_ref(&self) -> &[u8] {
+        let place = self.0.place;
+        // SAFETY: the lease keeps the chunk mapped, and nothing writes to a leased place.
+        unsafe { slice::from_raw_parts(place.start.as_ptr(), place.len as usize) }
+    }
 }
 
 impl Skb {
+    fn new(place: Place, store: &Arc<Store>) -> Self {
+        Self { place, store: store.clone(), lease: OnceCell::new() }
+    }
+
+    /// Lends the bytes for any length of time. Writing to the buffer then panics.
+    pub fn share(&self) -> SharedSkb {
+        SharedSkb(
+            self.lease
+                .get_or_init(|| Arc::new(Lease { place: self.place, store: self.store.clone() }))
+                .clone(),
+        )
+    }
+
     /// The key of the memory that the buffer lies in.
     #[inline]
     pub fn key(&self) -> LocalKey {
@@ -69,7 +117,7 @@ impl Deref for Skb {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: `store` keeps the chunk mapped, and no other `Skb` has this place.
+        // SAFETY: `store` keeps the chunk mapped, and only this `Skb` could write to the place.
         unsafe { slice::from_raw_parts(self.place.start.as_ptr(), self.place.len as usize) }
     }
 }
@@ -77,14 +125,9 @@ impl Deref for Skb {
 impl DerefMut for Skb {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
+        assert!(self.lease.get().is_none(), "the buffer is shared");
+        // SAFETY: as in `deref`, `self` is borrowed exclusively, and the bytes are not lent.
         unsafe { slice::from_raw_parts_mut(self.place.start.as_ptr(), self.place.len as usize) }
-    }
-}
-
-impl AsRef<[u8]> for Skb {
-    fn as_ref(&self) -> &[u8] {
-        self
     }
 }
 
@@ -96,8 +139,9 @@ impl fmt::Debug for Skb {
 
 impl Drop for Skb {
     fn drop(&mut self) {
-        self.store.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(self.place);
-        self.store.any_dropped.store(true, Ordering::Release);
+        if self.lease.get().is_none() {
+            self.store.take_back(self.place);
+        }
     }
 }
 
@@ -134,6 +178,12 @@ impl Pool {
         !self.free.is_empty()
     }
 
+    /// Whether [`get`](Self::get) would succeed without growing or collecting.
+    #[inline]
+    pub fn has_ready(&self) -> bool {
+        !self.free.is_empty()
+    }
+
     /// Whether [`get`](Self::get) may succeed, without trying to grow.
     pub fn has_spare(&self) -> bool {
         !self.free.is_empty() || self.allocated < self.limits.max
@@ -143,7 +193,9 @@ impl Pool {
     #[inline]
     pub fn put(&mut self, skb: Skb) {
         debug_assert!(Arc::ptr_eq(&skb.store, &self.store));
-        self.free.push(skb);
+        if skb.lease.get().is_none() {
+            self.free.push(skb);
+        }
     }
 
     /// Grows the pool until `count` buffers exist or the limit is reached.
@@ -160,7 +212,7 @@ impl Pool {
         for index in (0..missing).rev() {
             // SAFETY: `index * stride + len` lies within the chunk.
             let start = unsafe { chunk.start().add(index * stride) };
-            self.free.push(Skb { place: Place { start, len, key }, store: self.store.clone() });
+            self.free.push(Skb::new(Place { start, len, key }, &self.store));
         }
         self.store.chunks.lock().unwrap_or_else(PoisonError::into_inner).push(chunk);
         self.allocated += missing;
@@ -190,7 +242,7 @@ impl Pool {
     fn collect_dropped(&mut self) {
         self.store.any_dropped.swap(false, Ordering::AcqRel);
         let mut dropped = self.store.dropped.lock().unwrap_or_else(PoisonError::into_inner);
-        self.free.extend(dropped.drain(..).map(|place| Skb { place, store: self.store.clone() }));
+        self.free.extend(dropped.drain(..).map(|place| Skb::new(place, &self.store)));
     }
 
     #[cold]

@@ -33,7 +33,7 @@ impl AsyncHandler {
                 }
             }
             calls += inbox.dispatch(tx, &mut **handler);
-            inbox.buffers.clear();
+            inbox.spent.clear();
             tx.engine().serve();
         }
     }

@@ -1,6 +1,5 @@
 //! The parts of the engine that every endpoint works with.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,9 +58,9 @@ pub(super) struct Common {
     pub ticker: Ticker,
     pub hold: Hold,
     pub agenda: Agenda,
-    pub deliveries: VecDeque<Delivery>,
+    pub deliveries: Vec<Delivery>,
     /// Messages for the handler that the background driver may run.
-    pub async_deliveries: VecDeque<Delivery>,
+    pub async_deliveries: Vec<Delivery>,
     /// One bit for each message id that goes there.
     pub async_ids: u32,
     /// Whether what is being received now had to wait for this host.
@@ -137,8 +136,8 @@ impl Common {
                 registrar,
             },
             agenda: Agenda::new(),
-            deliveries: VecDeque::new(),
-            async_deliveries: VecDeque::new(),
+            deliveries: Vec::new(),
+            async_deliveries: Vec::new(),
             async_ids: 0,
             is_late: false,
             exposed: Exposed::default(),
@@ -150,7 +149,7 @@ impl Common {
     }
 
     pub fn report(&mut self, event: Event) {
-        self.deliveries.push_back(Delivery::Event(event));
+        self.deliveries.push(Delivery::Event(event));
     }
 
     /// Reports the operations that have ended and that the link is done with.
@@ -164,7 +163,7 @@ impl Common {
                 );
             }
             if let Some(token) = notify.token {
-                deliveries.push_back(Delivery::Event(Event::Done(Done { ep, token, result, buf })));
+                deliveries.push(Delivery::Event(Event::Done(Done { ep, token, result, buf })));
             }
         });
     }

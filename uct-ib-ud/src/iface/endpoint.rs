@@ -180,6 +180,17 @@ impl EpCore {
         self.local_tag.join(self.remote_tag)
     }
 
+    /// Whether `header` is for this endpoint, which is open and needs no special care.
+    #[inline(always)]
+    pub fn expects(&self, header: &extended::Header) -> bool {
+        self.tag() == header.tag && self.is_established() && !self.is_stock()
+    }
+
+    #[inline(always)]
+    pub fn is_established(&self) -> bool {
+        self.state == State::Open && self.marks.has(Marks::CONFIRMED)
+    }
+
     #[inline]
     pub fn extended_header(
         &self,

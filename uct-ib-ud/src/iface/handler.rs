@@ -1,12 +1,11 @@
 //! The application's side of a progress call.
 
 use std::fmt;
-use std::ops::Range;
 
 use uct_core::{Buf, Region};
 
 use super::event::{Ep, Event, Token};
-use super::keep::{Holder, Keeper};
+use super::keep::{Backing, Keeper};
 use super::tx::Tx;
 use crate::wire::number::AmId;
 
@@ -57,8 +56,8 @@ impl Handler for () {
 pub struct Message<'a> {
     pub(super) ep: Ep,
     pub(super) id: AmId,
-    pub(super) holder: &'a mut Holder,
-    pub(super) range: Range<usize>,
+    pub(super) data: &'a [u8],
+    pub(super) backing: Backing<'a>,
     pub(super) keeper: &'a Keeper,
 }
 
@@ -78,19 +77,19 @@ impl Message<'_> {
     /// The payload. It is aligned to 8 bytes if its length is a multiple of 8.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        &self.holder[self.range.clone()]
+        self.data
     }
 
     /// The payload, for as long as it is wanted. A large one is not copied.
     ///
     /// While more than `max_kept` bytes are kept, senders are held back.
     pub fn keep(self) -> Buf {
-        self.keeper.keep(self.holder, self.range)
+        self.keeper.keep(self.backing, self.data)
     }
 
     /// A copy of the payload, after `headroom` zeroed bytes for the application's own header.
     pub fn keep_with_headroom(self, headroom: usize) -> Region {
-        let mut bytes = Vec::with_capacity(headroom + self.range.len());
+        let mut bytes = Vec::with_capacity(headroom + self.data.len());
         bytes.resize(headroom, 0);
         bytes.extend_from_slice(self.data());
         bytes.into()
@@ -99,7 +98,7 @@ impl Message<'_> {
 
 impl fmt::Debug for Message<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Message({} bytes, {:?}, {:?})", self.range.len(), self.id, self.ep)
+        write!(f, "Message({} bytes, {:?}, {:?})", self.data.len(), self.id, self.ep)
     }
 }
 

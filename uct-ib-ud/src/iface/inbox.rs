@@ -1,11 +1,15 @@
 //! What waits for the application's handler, and the loop that hands it over.
 
-use std::collections::VecDeque;
+use std::mem;
+
+use ucs_util::Skb;
+use uct_core::{Buf, Region};
 
 use super::event::{Ep, Event};
 use super::handler::{Handler, Message};
-use super::keep::{Holder, Keeper, OVERHEAD};
+use super::keep::{Backing, Keeper, OVERHEAD};
 use super::tx::Tx;
+use crate::link::Arrivals;
 use crate::wire::number::{AmId, EpId};
 
 /// Where a run's bytes are.
@@ -13,7 +17,11 @@ use crate::wire::number::{AmId, EpId};
 pub(super) enum Storage {
     /// In this one of the buffers that have just arrived.
     Arrival(u32),
-    Own(Holder),
+    Shared(Buf),
+    /// One message, in a buffer of ours that is reused unless it is kept.
+    Assembled(Buf),
+    /// One message, in a buffer that the application posted.
+    Posted(Buf),
 }
 
 /// `count` messages of `len` bytes each, back to back from `offset`.
@@ -33,77 +41,93 @@ pub(super) enum Delivery {
     Event(Event),
     /// Everything that this endpoint's peer sent before it closed has reached the handler.
     AllDelivered(EpId, Ep),
+    Made,
 }
 
 impl Delivery {
     /// Frees the delivery from the buffers that have just arrived, and says what it now costs.
-    pub fn defer(&mut self, arrived: &mut [Holder], may_share: bool) -> usize {
+    pub fn defer(&mut self, arrived: &[Skb], may_share: bool) -> usize {
         let Self::Run(run) = self else { return OVERHEAD };
         let len = run.len as usize * run.count as usize;
         if let Storage::Arrival(index) = run.storage {
-            let start = std::mem::take(&mut run.offset) as usize;
-            let bytes = arrived[index as usize].detach(start..start + len, may_share);
-            run.storage = Storage::Own(Holder::Shared(bytes));
+            let (skb, start) = (&arrived[index as usize], mem::take(&mut run.offset) as usize);
+            run.storage =
+                Storage::Shared(Backing::Skb(skb).detach(&skb[start..][..len], may_share));
         }
         len + OVERHEAD
     }
 }
 
-/// Deliveries that have left the engine. It outlives a handler's panic, so nothing is lost to one.
+/// What has left the engine for a handler. It outlives the handler's panic, so nothing is lost.
 #[derive(Debug)]
 pub(super) struct Inbox {
-    pub deliveries: VecDeque<Delivery>,
-    /// The buffers that have just arrived, then those that deliveries are done with.
-    pub buffers: Vec<Holder>,
+    pub arrivals: Arrivals,
+    pub deliveries: Vec<Delivery>,
+    made: usize,
+    /// Buffers of large messages that were not kept.
+    pub spent: Vec<Region>,
     pub keeper: Keeper,
+    /// Whether a handler is running. At the start of a call, that means that it panicked.
+    pub is_open: bool,
 }
 
 impl Inbox {
     pub fn new(keeper: Keeper) -> Self {
-        Self { deliveries: VecDeque::new(), buffers: Vec::new(), keeper }
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.deliveries.is_empty() && self.buffers.is_empty()
+        let arrivals = Arrivals::with_capacity(64);
+        Self {
+            arrivals,
+            deliveries: Vec::new(),
+            made: 0,
+            spent: Vec::new(),
+            keeper,
+            is_open: false,
+        }
     }
 
     /// Hands everything to `handler`, and returns how many calls that took.
     #[inline]
     pub fn dispatch<H: Handler + ?Sized>(&mut self, tx: &mut Tx<'_>, handler: &mut H) -> usize {
         let mut calls = 0;
-        while let Some(next) = self.deliveries.front_mut() {
+        while let Some(next) = self.deliveries.get_mut(self.made) {
             if let Delivery::Run(run) = next {
                 calls += run.count as usize;
                 let (ep, id, len, keeper) = (run.ep, run.id, run.len, &self.keeper);
-                let holder = match &mut run.storage {
-                    Storage::Arrival(index) => &mut self.buffers[*index as usize],
-                    Storage::Own(holder) => holder,
+                let backing = match &run.storage {
+                    Storage::Arrival(index) => {
+                        Backing::Skb(&self.arrivals.buffers[*index as usize])
+                    }
+                    Storage::Shared(buf) => Backing::Shared(buf),
+                    Storage::Assembled(buf) => Backing::Whole(buf),
+                    Storage::Posted(buf) => Backing::Posted(buf),
                 };
-                while run.count > 0 {
-                    let start = run.offset as usize;
-                    (run.count, run.offset) = (run.count - 1, run.offset.wrapping_add(len));
-                    handler.message(
-                        tx,
-                        Message { ep, id, holder, range: start..start + len as usize, keeper },
-                    );
+                let mut rest = &backing.bytes()[run.offset as usize..];
+                for left in (0..run.count).rev() {
+                    let data;
+                    (data, rest) = rest.split_at(len as usize);
+                    (run.count, run.offset) = (left, run.offset.wrapping_add(len));
+                    handler.message(tx, Message { ep, id, data, backing, keeper });
+                }
+                if matches!(run.storage, Storage::Arrival(_)) {
+                    self.made += 1;
+                    continue;
                 }
             }
-            match self.deliveries.pop_front() {
-                Some(Delivery::Run(Run {
-                    storage: Storage::Own(holder @ Holder::Assembled(_)),
-                    ..
-                })) => {
-                    self.buffers.push(holder);
+            self.made += 1;
+            match mem::replace(next, Delivery::Made) {
+                Delivery::Run(Run { storage: Storage::Assembled(buf), .. }) => {
+                    self.spent.extend(buf.try_into_region())
                 }
-                Some(Delivery::Event(event)) => {
+                Delivery::Event(event) => {
                     calls += 1;
                     handler.event(tx, event);
                 }
-                Some(Delivery::AllDelivered(id, ep)) => tx.engine().confirm_delivery(id, ep),
-                Some(Delivery::Run(_)) | None => {}
+                Delivery::AllDelivered(id, ep) => tx.engine().confirm_delivery(id, ep),
+                Delivery::Run(_) | Delivery::Made => {}
             }
         }
+        // What is left owns nothing.
+        self.deliveries.drain(..).for_each(mem::forget);
+        self.made = 0;
         calls
     }
 }

@@ -1,7 +1,5 @@
 //! The memory that received bytes lie in, and how they outlast a progress call.
 
-use std::mem;
-use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -14,54 +12,37 @@ pub(super) const OVERHEAD: usize = 128;
 /// A part this much smaller than its buffer is copied, so that it cannot pin the rest.
 const PIN_FACTOR: usize = 4;
 
-#[derive(Debug)]
-pub(super) enum Holder {
-    Skb(Skb),
-    Shared(Buf),
-    /// One message, in a buffer of ours that is reused unless it is kept.
-    Assembled(Region),
-    /// One message, in a buffer that the application posted.
-    Posted(Region),
+/// The buffer that received bytes are part of.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Backing<'a> {
+    Skb(&'a Skb),
+    Shared(&'a Buf),
+    /// Holds one message and little else.
+    Whole(&'a Buf),
+    /// As `Whole`, and is the application's own memory.
+    Posted(&'a Buf),
 }
 
-impl Deref for Holder {
-    type Target = [u8];
-
+impl<'a> Backing<'a> {
     #[inline]
-    fn deref(&self) -> &[u8] {
+    pub fn bytes(self) -> &'a [u8] {
         match self {
             Self::Skb(skb) => skb,
-            other => other.uncommon_bytes(),
-        }
-    }
-}
-
-impl Holder {
-    #[inline(never)]
-    fn uncommon_bytes(&self) -> &[u8] {
-        match self {
-            Self::Skb(skb) => skb,
-            Self::Shared(buf) => buf,
-            Self::Assembled(region) | Self::Posted(region) => region,
+            Self::Shared(buf) | Self::Whole(buf) | Self::Posted(buf) => buf,
         }
     }
 
-    /// `range`, in memory that outlives the holder. Unless `may_share`, that is not the pool's.
-    pub fn detach(&mut self, range: Range<usize>, may_share: bool) -> Buf {
-        let pooled = matches!(self, Self::Skb(_) | Self::Shared(_));
-        if pooled && !(may_share && range.len() * PIN_FACTOR >= self.len()) {
-            return Buf::copy_from(&self[range]);
-        }
-        let whole = match mem::replace(self, Self::Shared(Buf::default())) {
-            Self::Assembled(region) | Self::Posted(region) => {
-                return region.freeze().into_slice(range);
-            }
-            Self::Skb(skb) => Bytes::from_owner(skb).into(),
-            Self::Shared(buf) => buf,
+    /// `part` of the bytes, for any length of time. Unless `may_share`, not in the pool's memory.
+    pub fn detach(self, part: &[u8], may_share: bool) -> Buf {
+        let whole = self.bytes();
+        let start = part.as_ptr().addr() - whole.as_ptr().addr();
+        let is_worth_sharing = may_share && part.len() * PIN_FACTOR >= whole.len();
+        let shared = match self {
+            Self::Skb(_) | Self::Shared(_) if !is_worth_sharing => return Buf::copy_from(part),
+            Self::Skb(skb) => Bytes::from_owner(skb.share()).into(),
+            Self::Shared(buf) | Self::Whole(buf) | Self::Posted(buf) => buf.clone(),
         };
-        let part = whole.slice(range);
-        *self = Self::Shared(whole);
-        part
+        shared.into_slice(start..start + part.len())
     }
 }
 
@@ -74,10 +55,9 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub fn keep(&self, holder: &mut Holder, range: Range<usize>) -> Buf {
-        let is_posted = matches!(holder, Holder::Posted(_));
-        let buf = holder.detach(range, self.may_share);
-        if is_posted {
+    pub fn keep(&self, backing: Backing<'_>, part: &[u8]) -> Buf {
+        let buf = backing.detach(part, self.may_share);
+        if matches!(backing, Backing::Posted(_)) {
             return buf;
         }
         self.kept.fetch_add(buf.len() + OVERHEAD, Ordering::Relaxed);

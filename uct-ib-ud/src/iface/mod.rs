@@ -60,7 +60,7 @@ use crate::wire::address::IfaceAddress;
 use crate::wire::number::AmId;
 use crate::wire::stock;
 use async_handler::AsyncHandler;
-use engine::Engine;
+use engine::{Engine, Round};
 use inbox::Inbox;
 
 /// The most turns that pending requests get in one progress call, so that it returns.
@@ -170,20 +170,35 @@ impl Iface {
     pub fn progress(&mut self, handler: &mut (impl Handler + ?Sized)) -> usize {
         self.host.note_progress();
         let (mut tx, inbox) = (Tx(self.host.access()), &mut self.inbox);
-        if !inbox.is_empty() {
+        if inbox.is_open {
             return recover(&mut tx, inbox, handler);
         }
-        let mut engine = tx.engine();
-        let round = engine.begin_progress(inbox);
-        let mut work = round.datagrams;
-        if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
+        let mut engine = tx.0.lock();
+        let round = engine.poll(inbox);
+        if round == Round::Quiet && inbox.arrivals.buffers.is_empty() {
+            return 0;
+        }
+        inbox.is_open = true;
+        let mut work = inbox.arrivals.buffers.len();
+        if let Some((message, receipt)) = engine.take_lone_message(&inbox.arrivals, &inbox.keeper) {
             drop(engine);
-            work +=
-                self.async_handler.as_ref().map_or(0, |async_handler| async_handler.run(&mut tx));
-            work += inbox.dispatch(&mut tx, handler);
-            engine = tx.engine();
+            handler.message(&mut tx, message);
+            engine = tx.0.lock();
+            engine.account_for(receipt);
+        } else {
+            engine.fill(inbox);
+            if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
+                drop(engine);
+                work += self
+                    .async_handler
+                    .as_ref()
+                    .map_or(0, |async_handler| async_handler.run(&mut tx));
+                work += inbox.dispatch(&mut tx, handler);
+                engine = tx.0.lock();
+            }
         }
         engine.finish_progress(inbox, round);
+        inbox.is_open = false;
         if engine.common.agenda.pending.scheduled() > 0 {
             drop(engine);
             work += run_pending(&mut tx, handler);
@@ -217,19 +232,19 @@ impl Iface {
     ///
     /// After [`Busy`], make progress and arm again.
     pub fn arm(&mut self, interest: Interest) -> Result<(), Busy> {
-        if self.inbox.is_empty() { self.host.arm(interest) } else { Err(Busy) }
+        if !self.inbox.is_open { self.host.arm(interest) } else { Err(Busy) }
     }
 
     /// Like [`arm`](Self::arm), but background progress wakes `waker`, once. Only the latest waker
     /// is kept. With [`ManualProgress`] nothing could wake it, and the answer is always [`Busy`].
     pub fn arm_waker(&mut self, interest: Interest, waker: &Waker) -> Result<(), Busy> {
-        if self.inbox.is_empty() { self.host.arm_waker(interest, waker) } else { Err(Busy) }
+        if !self.inbox.is_open { self.host.arm_waker(interest, waker) } else { Err(Busy) }
     }
 
     /// How long until a progress call has something to do even if nothing arrives.
     pub fn next_deadline(&mut self) -> Option<Duration> {
-        let (is_interrupted, mut tx) = (!self.inbox.is_empty(), self.tx());
-        let engine = tx.engine();
+        let (is_interrupted, mut access) = (self.inbox.is_open, self.host.access());
+        let engine = access.lock();
         if is_interrupted || engine.has_undelivered(Interest::Both) {
             Some(Duration::ZERO)
         } else {
@@ -242,7 +257,8 @@ impl Iface {
 #[cold]
 fn recover(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
     let calls = inbox.dispatch(tx, handler);
-    tx.engine().finish_progress(inbox, Default::default());
+    tx.engine().finish_progress(inbox, Round::Busy);
+    inbox.is_open = false;
     calls.max(1)
 }
 

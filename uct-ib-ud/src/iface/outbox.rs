@@ -19,7 +19,7 @@ use crate::wire::record::{self, Record};
 /// The most bytes of a body that may come ahead of its tail.
 pub(super) const MAX_PREFIX: usize = MAX_HEADER - extended::HEADER_LEN;
 /// A body this short is copied behind its header, and so never read late.
-const SHORT_BODY: usize = 40;
+pub(super) const SHORT_BODY: usize = 40;
 /// Room that data leaves for acks and other control packets.
 const CONTROL_RESERVE: usize = 16;
 
@@ -138,6 +138,28 @@ impl Outbox {
         }
     }
 
+    /// Sends `header` and the `len` bytes that `fill` writes, of at most [`SHORT_BODY`], and only
+    /// then makes the body that keeps them. Nothing may be staged, and the pool must have a buffer.
+    #[inline(always)]
+    pub fn send_short<const N: usize>(
+        &mut self,
+        route: RouteId,
+        header: [u8; N],
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<Skb> {
+        let out = &mut self.staged[0];
+        out.header[..N].copy_from_slice(&header);
+        fill(&mut out.header[N..][..len]);
+        (out.route, out.header_len, out.payload.len, out.solicited) =
+            (route, (N + len) as u16, 0, false);
+        self.count = 1;
+        self.ring();
+        let mut skb = self.pool.get()?;
+        skb[..SHORT_BODY].copy_from_slice(&self.staged[0].header[N..][..SHORT_BODY]);
+        Some(skb)
+    }
+
     /// Stages a datagram that needs no buffer, if there is any room at all.
     pub fn stage_control(
         &mut self,
@@ -167,7 +189,7 @@ impl Outbox {
     }
 
     /// Offers what is staged to the link.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         if self.count == 0 {
             return;
@@ -176,7 +198,7 @@ impl Outbox {
         // `completed` has passed them; see the top of the file.
         let taken = unsafe { self.link.send(&self.staged[..self.count]) };
         if taken < self.count {
-            self.staged[..self.count].rotate_left(taken);
+            self.keep_refused(taken);
         }
         self.count -= taken;
         self.refused = self.count;
@@ -184,8 +206,13 @@ impl Outbox {
         self.doorbells += 1;
     }
 
+    #[cold]
+    fn keep_refused(&mut self, taken: usize) {
+        self.staged[..self.count].rotate_left(taken);
+    }
+
     /// Frees a body that will not be sent again.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, body: Body) {
         match body.skb {
             Some(skb) if usize::from(body.len) <= SHORT_BODY || body.tail.len > 0 => {

@@ -89,11 +89,11 @@ impl Packer {
     }
 
     /// Prepares a datagram of up to `limit` bytes, which opens with the first thing written.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, skb: Option<Skb>, limit: usize) {
         debug_assert!(!self.is_open);
-        if skb.is_some() {
-            self.skb = skb;
+        if let Some(skb) = skb {
+            self.skb.get_or_insert(skb);
         }
         self.limit = limit;
     }

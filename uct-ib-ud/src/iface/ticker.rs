@@ -5,8 +5,8 @@ use std::time::Duration;
 use ucs_util::{Clock, Time};
 
 /// Reads closer together than this mean that the application is spinning.
-const SPINNING: Duration = Duration::from_micros(2);
-const MOST_SKIPS: u8 = 15;
+const SPINNING: Duration = Duration::from_micros(4);
+const MOST_SKIPS: u8 = 63;
 
 #[derive(Debug)]
 pub(super) struct Ticker {
@@ -41,9 +41,7 @@ impl Ticker {
     /// Whether this progress call can do without the clock.
     #[inline]
     pub fn skip(&mut self) -> bool {
-        let skip = self.skips_left > 0;
-        self.skips_left -= u8::from(skip);
-        skip
+        self.skips_left.checked_sub(1).map(|left| self.skips_left = left).is_some()
     }
 
     /// Reads the clock, and returns the time since the tick before.

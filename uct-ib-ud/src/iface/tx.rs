@@ -31,9 +31,12 @@ impl fmt::Debug for Tx<'_> {
 
 /// # Connecting
 impl Tx<'_> {
+    /// The engine, which may then have work for the next progress call.
     #[inline(always)]
     pub(super) fn engine(&mut self) -> Guard<'_, Engine> {
-        self.0.lock()
+        let mut engine = self.0.lock();
+        engine.is_quiet = false;
+        engine
     }
 
     /// Starts to connect to an iface, which need not do anything about it.
@@ -108,7 +111,8 @@ impl Tx<'_> {
         len: usize,
         pack: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
-        self.engine().send_message(ep, id, len, pack)
+        // Joining a run makes no new work.
+        self.0.lock().send_message(ep, id, len, pack)
     }
 
     /// Sends `header`, which is copied, and `data`, as one message. It ends, and `data` is given

@@ -98,3 +98,10 @@ pub(crate) struct Arrivals {
     /// How long the oldest of `datagrams` waited to be received, if the link knows.
     pub waited: Option<Duration>,
 }
+
+impl Arrivals {
+    pub fn with_capacity(capacity: usize) -> Self {
+        let (buffers, datagrams) = (Vec::with_capacity(capacity), Vec::with_capacity(capacity));
+        Self { buffers, datagrams, ..Self::default() }
+    }
+}

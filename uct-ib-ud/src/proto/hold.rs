@@ -45,6 +45,12 @@ impl Hold {
         self.holding || self.in_burst()
     }
 
+    /// Whether one more send would not be held.
+    #[inline]
+    pub fn allows_another(&self) -> bool {
+        !self.holding && self.sends - self.sends_at_progress < self.allowance
+    }
+
     #[inline]
     pub fn on_progress(&mut self) {
         if self.in_burst() {

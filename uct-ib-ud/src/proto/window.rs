@@ -115,14 +115,14 @@ impl<B> SendWindow<B> {
     }
 
     /// Adds the datagram after [`last`](Self::last), which has just been sent.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, body: B, serial: Serial) {
         self.entries.push_back(Entry { body, serial, state: State::InFlight });
         self.in_flight += 1;
     }
 
     /// Removes all up to `ack`, which must not be beyond [`last`](Self::last).
-    #[inline]
+    #[inline(always)]
     pub fn acknowledge(&mut self, ack: Seq, mut release: impl FnMut(B)) -> News {
         let mut news = News::default();
         while self.acked < ack

@@ -73,8 +73,13 @@ pub(crate) struct Serial(pub u64);
 
 impl Serial {
     #[inline]
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    #[inline]
     pub fn advance(&mut self) -> Self {
-        self.0 += 1;
+        *self = self.next();
         *self
     }
 

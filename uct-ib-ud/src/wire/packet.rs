@@ -3,7 +3,7 @@
 use super::number::EpId;
 use super::{extended, stock};
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Packet {
     Extended(extended::Header),
     /// Any connect reply is one of these too.
@@ -12,14 +12,14 @@ pub(crate) enum Packet {
 }
 
 impl Packet {
-    /// The packet's header, and its length.
+    /// The packet's header, and what follows it.
     #[inline(always)]
-    pub fn parse(datagram: &[u8]) -> Option<(Self, usize)> {
-        if let Some((header, _)) = extended::Header::parse(datagram) {
-            return Some((Self::Extended(header), extended::HEADER_LEN));
+    pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
+        if let Some((header, body)) = extended::Header::parse(datagram) {
+            return Some((Self::Extended(header), body));
         }
-        let (header, _) = stock::Header::parse(datagram)?;
+        let (header, body) = stock::Header::parse(datagram)?;
         let is_request = header.to == EpId::NONE && header.kind == stock::Kind::Control;
-        Some((if is_request { Self::Request } else { Self::Stock(header) }, stock::HEADER_LEN))
+        Some((if is_request { Self::Request } else { Self::Stock(header) }, body))
     }
 }

@@ -224,6 +224,15 @@ impl Record {
         Some((record, bytes.get(record.head_len()..)?.get(..len)?))
     }
 
+    /// The message in `bytes`, if they are a run of one and nothing else.
+    #[inline(always)]
+    pub fn parse_lone_message(bytes: &[u8]) -> Option<(AmId, &[u8])> {
+        let (raw, data) = Raw::ref_from_prefix(bytes).ok()?;
+        let is_lone =
+            raw.kind == RUN && raw.word.get() == 1 && usize::from(raw.len.get()) == data.len();
+        Some((AmId::checked(raw.arg).filter(|_| is_lone)?, data))
+    }
+
     #[inline]
     fn parse_other(raw: &Raw, rest: &[u8]) -> Option<Self> {
         let word = raw.word.get();

@@ -24,7 +24,7 @@ impl Conn<'_> {
         if let Some(timed) = self.active.status.timed
             && header.echo.restore(self.ep.serial) >= timed.serial
         {
-            self.sample(timed, header.flags.has(Flags::LATE));
+            self.again().sample(timed, header.flags.has(Flags::LATE));
         }
         if ack > acked {
             self.acknowledge(ack);
@@ -32,7 +32,7 @@ impl Conn<'_> {
             self.active.status.watchdog.on_alive();
         }
         if header.credit != self.ep.credit || header.flags.has(Flags::DUPLICATE) {
-            self.on_news(header);
+            self.again().on_news(header);
         }
         true
     }
@@ -82,7 +82,7 @@ impl Conn<'_> {
         while let Some((_, completion, result)) =
             self.active.unacked.pop_front_if(|(seq, ..)| *seq <= ack)
         {
-            self.finish_operation(completion, result);
+            self.again().finish_operation(completion, result);
         }
         self.active.status.watchdog.on_progress();
         self.active.status.probe = self

@@ -2,6 +2,7 @@
 
 mod acks;
 mod alarm;
+mod express;
 mod greeting;
 mod jobs;
 mod receive;
@@ -39,6 +40,13 @@ pub(super) struct Conn<'a> {
 }
 
 impl Conn<'_> {
+    /// The same endpoint, for a call that is not inlined. Passing `self` would pin it in memory,
+    /// and the inlined code around the call would reload each field after every store.
+    #[inline(always)]
+    fn again(&mut self) -> Conn<'_> {
+        Conn { id: self.id, ep: self.ep, active: self.active, peer: self.peer, common: self.common }
+    }
+
     /// Has the endpoint served by the end of the progress call.
     #[inline]
     pub fn schedule(&mut self) {

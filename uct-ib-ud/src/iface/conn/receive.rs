@@ -1,6 +1,6 @@
 //! Puts an extended peer's datagrams in order.
 
-use std::ops::Range;
+use ucs_util::Skb;
 
 use uct_core::Failure;
 
@@ -8,26 +8,25 @@ use super::Conn;
 use super::records::{Origin, Taken};
 use crate::iface::active::AckOwed;
 use crate::iface::endpoint::Parting;
-use crate::iface::keep::{Holder, OVERHEAD};
+use crate::iface::keep::{Backing, OVERHEAD};
 use crate::wire::extended::{self, Flags, Header, Kind, MAX_SPAN, Sack};
 
 /// What follows the header of a datagram that has just arrived.
+#[derive(Clone, Copy)]
 pub(in crate::iface) struct Datagram<'a> {
-    pub holder: &'a mut Holder,
-    /// The holder's place among those that have just arrived.
+    pub body: &'a [u8],
+    pub skb: &'a Skb,
+    /// The skb's place among those that have just arrived.
     pub buffer: u32,
-    pub body: Range<usize>,
 }
 
 impl Datagram<'_> {
     #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        &self.holder[self.body.clone()]
-    }
-
-    #[inline(always)]
     pub(super) fn origin(&self) -> Origin<'static> {
-        Origin::Arrival { buffer: self.buffer, offset: self.body.start }
+        Origin::Arrival {
+            buffer: self.buffer,
+            offset: self.body.as_ptr().addr() - self.skb.as_ptr().addr(),
+        }
     }
 }
 
@@ -39,15 +38,15 @@ impl Conn<'_> {
         self.note_arrival();
         let distance = header.seq.restore(self.ep.head) - self.ep.head;
         if distance != 1 || self.active.status.is_stuck || !self.active.reorder.is_empty() {
-            return self.on_irregular_data(distance, datagram);
+            return self.again().on_irregular_data(distance, datagram);
         }
         self.owe_ack(if header.flags.has(Flags::ACK_REQUEST) {
             AckOwed::Now
         } else {
             AckOwed::Soon
         });
-        if self.take_in(datagram.bytes(), datagram.origin())? == Taken::Partly {
-            self.store(0, datagram);
+        if self.take_in(datagram.body, datagram.origin())? == Taken::Partly {
+            self.again().store(0, datagram);
         }
         Ok(())
     }
@@ -74,7 +73,7 @@ impl Conn<'_> {
             self.active.status.saw_duplicate = true;
         } else if distance > 1
             || self.active.status.is_stuck
-            || self.take_in(datagram.bytes(), datagram.origin())? == Taken::Partly
+            || self.take_in(datagram.body, datagram.origin())? == Taken::Partly
         {
             self.store(distance - 1, datagram);
         } else {
@@ -87,9 +86,10 @@ impl Conn<'_> {
     fn store(&mut self, slot: usize, datagram: Datagram<'_>) {
         let intake = &mut self.common.intake;
         if slot < MAX_SPAN && intake.grant_reorder(datagram.body.len() + OVERHEAD) {
-            self.active
-                .reorder
-                .insert(slot, datagram.holder.detach(datagram.body, intake.keeper.may_share));
+            self.active.reorder.insert(
+                slot,
+                Backing::Skb(datagram.skb).detach(datagram.body, intake.keeper.may_share),
+            );
         } else {
             self.common.counters.drops.out_of_order += 1;
         }

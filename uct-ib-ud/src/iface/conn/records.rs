@@ -12,7 +12,7 @@ use crate::iface::event::Notify;
 use crate::iface::exposed::Rights;
 use crate::iface::inbox::{Delivery, Run, Storage};
 use crate::iface::job::{Content, Job, Transfer};
-use crate::iface::keep::{Holder, OVERHEAD};
+use crate::iface::keep::OVERHEAD;
 use crate::iface::listeners::MAX_PRIVATE_DATA;
 use crate::wire::number::AmId;
 use crate::wire::record::{self, Denial, Record};
@@ -40,16 +40,23 @@ impl Conn<'_> {
             let (record, data) = Record::parse(&bytes[at..]).ok_or(Failure::Protocol)?;
             let start = at + record.head_len();
             let range = start..start + data.len();
-            let taken = match record {
-                Record::Run { id, count }
-                    if self.ep.state == State::Open && self.active.assembly.is_none() =>
-                {
+            let taken = match (record, &mut self.active.assembly) {
+                (Record::Run { id, count }, None) if self.ep.state == State::Open => {
                     self.deliver(id, count, bytes, range.clone(), origin)
                 }
-                _ => self.on_record(record, bytes, range.clone(), origin)?,
+                // The middle of a large message, which is most of a busy receiver's work.
+                (
+                    Record::More,
+                    Some(Assembly { target: Target::Message { region, .. }, filled, total }),
+                ) if *filled + data.len() < *total => {
+                    region.fill(*filled, data);
+                    *filled += data.len();
+                    Taken::Wholly
+                }
+                _ => self.again().on_record(record, bytes, range.clone(), origin)?,
             };
             if taken == Taken::Partly {
-                self.get_stuck(at);
+                self.again().get_stuck(at);
                 return Ok(Taken::Partly);
             }
             at = range.end.next_multiple_of(record::ALIGN);
@@ -74,7 +81,7 @@ impl Conn<'_> {
     }
 
     #[inline(always)]
-    fn refuses_messages(&self) -> bool {
+    pub(super) fn refuses_messages(&self) -> bool {
         self.common.intake.is_full || self.ep.marks.has(Marks::PAUSED)
     }
 
@@ -96,17 +103,15 @@ impl Conn<'_> {
             Origin::Arrival { buffer, offset } if !self.is_async(id) => {
                 (Storage::Arrival(buffer), offset + range.start)
             }
-            Origin::Arrival { .. } => {
-                (Storage::Own(Holder::Shared(Buf::copy_from(&bytes[range]))), 0)
-            }
-            Origin::Stored(buf) => (Storage::Own(Holder::Shared(buf.clone())), range.start),
+            Origin::Arrival { .. } => (Storage::Shared(Buf::copy_from(&bytes[range])), 0),
+            Origin::Stored(buf) => (Storage::Shared(buf.clone()), range.start),
         };
         self.queue_run(Run { ep: self.ep.handle, id, len, count, offset: offset as u32, storage });
         Taken::Wholly
     }
 
     #[inline(always)]
-    fn is_async(&self, id: AmId) -> bool {
+    pub(super) fn is_async(&self, id: AmId) -> bool {
         self.common.async_ids >> id.get() & 1 != 0
     }
 
@@ -115,9 +120,9 @@ impl Conn<'_> {
         self.common.counters.messages_received += u64::from(run.count);
         if self.is_async(run.id) {
             self.common.intake.deferred_async += run.len as usize * run.count as usize + OVERHEAD;
-            self.common.async_deliveries.push_back(Delivery::Run(run));
+            self.common.async_deliveries.push(Delivery::Run(run));
         } else {
-            self.common.deliveries.push_back(Delivery::Run(run));
+            self.common.deliveries.push(Delivery::Run(run));
         }
     }
 
@@ -190,7 +195,7 @@ impl Conn<'_> {
             }
             (State::Open, Record::Close) => {
                 self.ep.parting = Parting::Later;
-                self.common.deliveries.push_back(Delivery::AllDelivered(self.id, self.ep.handle));
+                self.common.deliveries.push(Delivery::AllDelivered(self.id, self.ep.handle));
                 return Ok(Taken::Wholly);
             }
             (State::Admitting, Record::Request { total, .. })
@@ -255,18 +260,12 @@ impl Conn<'_> {
         }
         match assembly.target {
             Target::Message { id, region, is_posted } => {
-                let holder =
-                    if is_posted { Holder::Posted(region) } else { Holder::Assembled(region) };
+                let buf = region.freeze();
+                let storage =
+                    if is_posted { Storage::Posted(buf) } else { Storage::Assembled(buf) };
                 self.common.intake.release_reassembly(if is_posted { 0 } else { assembly.total });
                 let (ep, len) = (self.ep.handle, assembly.total as u32);
-                self.queue_run(Run {
-                    ep,
-                    id,
-                    len,
-                    count: 1,
-                    offset: 0,
-                    storage: Storage::Own(holder),
-                });
+                self.queue_run(Run { ep, id, len, count: 1, offset: 0, storage });
                 Ok(())
             }
             Target::Put { reply, outcome, .. } => self.answer(reply, outcome.map(|()| 0)).map(drop),

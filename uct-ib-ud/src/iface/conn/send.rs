@@ -49,7 +49,7 @@ impl Conn<'_> {
 
     /// Whether a new record may go straight into a datagram.
     #[inline]
-    fn is_clear(&self) -> bool {
+    pub(super) fn is_clear(&self) -> bool {
         self.ep.state == State::Open
             && self.active.jobs.is_empty()
             && self.active.replies.is_empty()
@@ -72,11 +72,11 @@ impl Conn<'_> {
             if self.active.packer.room() >= bytes.max(1) {
                 return Ok(());
             }
-            self.transmit_full()?;
+            self.again().transmit_full()?;
         }
         let skb = match self.active.packer.has_buffer() {
             true => None,
-            false => Some(self.common.outbox.pool.get().ok_or_else(|| self.stall())?),
+            false => Some(self.common.outbox.pool.get().ok_or_else(|| self.again().stall())?),
         };
         let capacity = self.capacity();
         self.active.packer.start(skb, capacity);
@@ -103,7 +103,11 @@ impl Conn<'_> {
             return self.schedule();
         }
         // A datagram that cannot leave yet is on a list, and leaves later.
-        let _ = if self.active.window.has_lost() { self.transmit_full() } else { self.transmit() };
+        let _ = if self.active.window.has_lost() {
+            self.again().transmit_full()
+        } else {
+            self.again().transmit()
+        };
         if !hold || !self.common.outbox.has_room() {
             self.common.outbox.ring();
         }
@@ -131,7 +135,7 @@ impl Conn<'_> {
                 self.active.packer.start_run(id, len, fill);
             }
         } else {
-            return self.send_staged(
+            return self.again().send_staged(
                 Record::Message { id, total: len as u32 },
                 len,
                 Notify::NONE,
@@ -157,7 +161,7 @@ impl Conn<'_> {
         let size = record.head_len() + len;
         if !self.is_clear() || size > self.capacity() || (record.is_answered() && !self.may_await())
         {
-            return self.send_staged(record, len, notify, fill);
+            return self.again().send_staged(record, len, notify, fill);
         }
         self.make_room(size)?;
         self.active.packer.push(&record, len, len, fill);

@@ -10,7 +10,8 @@ use crate::wire::number::{Seq, Serial};
 use crate::wire::stock::{Header, KEEPALIVE_BODY, Kind};
 
 impl Conn<'_> {
-    pub fn on_stock(&mut self, header: &Header, datagram: Datagram<'_>) {
+    #[inline(always)]
+    pub(super) fn on_stock_ack(&mut self, header: &Header) {
         let acked = self.active.window.acked();
         let ack = header.ack.restore(acked);
         if ack > acked && ack <= self.active.window.last() {
@@ -18,13 +19,18 @@ impl Conn<'_> {
                 // UCX does not say that it was not polling, but then its ack is very late.
                 let is_late =
                     self.common.ticker.now() - timed.sent > self.common.params.timing.tick / 16;
-                self.sample(timed, is_late);
+                self.again().sample(timed, is_late);
             }
             self.acknowledge(ack);
         }
         if header.kind == Kind::Nak && ack == self.active.window.acked() {
-            self.go_back();
+            self.again().go_back();
         }
+    }
+
+    #[inline(always)]
+    pub fn on_stock(&mut self, header: &Header, datagram: Datagram<'_>) {
+        self.on_stock_ack(header);
 
         let distance = header.psn.restore(self.ep.head) - self.ep.head;
         // Two ends that answered each NAK with a NAK would never stop.
@@ -43,14 +49,13 @@ impl Conn<'_> {
             (Kind::Put | Kind::Control, _) => self.ep.head = self.ep.head + 1,
             (Kind::Message(id), _) => {
                 self.note_arrival();
-                match self.deliver(
-                    id,
-                    1,
-                    datagram.bytes(),
-                    0..datagram.body.len(),
-                    datagram.origin(),
-                ) {
-                    Taken::Wholly => self.ep.head = self.ep.head + 1,
+                match self.deliver(id, 1, datagram.body, 0..datagram.body.len(), datagram.origin())
+                {
+                    Taken::Wholly => {
+                        self.ep.head = self.ep.head + 1;
+                        // UCX waits a whole tick before it asks, and any ack opens its window.
+                        self.owe_ack(AckOwed::Soon);
+                    }
                     // This dialect cannot say busy, so to the sender it is a loss.
                     Taken::Partly => self.common.counters.busy += 1,
                 }

@@ -3,6 +3,7 @@
 use super::{Blocked, Conn};
 use crate::iface::active::{AckOwed, Alarm, Timed};
 use crate::iface::endpoint::{Marks, State};
+use crate::iface::packer::Body;
 use crate::iface::peer::RouteState;
 use crate::wire::extended::{self, Flags};
 use crate::wire::handshake::{Crep, Creq};
@@ -13,6 +14,8 @@ use crate::wire::stock;
 const ACK_INTERVAL: u32 = 32;
 /// What an Ethernet path of 1500 bytes leaves us, over IPv6 and IPv4, and what one of 4200 does.
 const COMMON_MTUS: [u16; 3] = [1444, 1464, 4096];
+/// Light traffic asks for no acks, but its round trip must still be followed.
+const LONGEST_SAMPLE_GAP_NS: u64 = 250_000;
 const MTU_PROBE_ROUNDS: u8 = 3;
 
 impl Conn<'_> {
@@ -56,7 +59,7 @@ impl Conn<'_> {
         if seq - window.acked() > span
             || (written_off && window.in_flight() >= self.peer.congestion.window())
         {
-            return Err(self.block());
+            return Err(self.again().block());
         }
         self.take_turn()
     }
@@ -66,15 +69,20 @@ impl Conn<'_> {
     fn take_turn(&mut self) -> Result<(), Blocked> {
         let has_turn = self.peer.waiting.is_empty() || self.common.agenda.quantum > 0;
         if !(has_turn && self.peer.congestion.has_room() && self.peer.route == RouteState::Ready) {
-            return Err(self.wait_at_peer());
+            return Err(self.again().wait_at_peer());
         }
         if !self.common.outbox.make_room() {
-            return Err(self.stall());
+            return Err(self.again().stall());
         }
         self.common.agenda.quantum = self.common.agenda.quantum.saturating_sub(1);
+        self.charge();
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn charge(&mut self) {
         self.peer.congestion.on_sent();
         self.active.status.charged += 1;
-        Ok(())
     }
 
     #[cold]
@@ -107,13 +115,18 @@ impl Conn<'_> {
     }
 
     /// Seals the open datagram and stages it.
-    #[inline]
+    #[inline(never)]
     pub(super) fn transmit(&mut self) -> Result<(), Blocked> {
+        self.again().transmit_inline()
+    }
+
+    #[inline(always)]
+    fn transmit_inline(&mut self) -> Result<(), Blocked> {
         let seq = self.active.window.last() + 1;
         self.admit(seq)?;
         let ask = self.active.packer.is_urgent || self.should_ask(seq);
         let body = self.active.packer.seal();
-        let serial = self.ep.serial.advance();
+        self.ep.serial.advance();
         self.note_transmission(seq, ask);
         let route = self.ep.peer.route();
         if self.ep.is_stock() {
@@ -126,17 +139,23 @@ impl Conn<'_> {
                 && self.peer.mtu_probes < MTU_PROBE_ROUNDS
                 && 2 * body.total_len() > self.peer.mtu.into()
             {
-                self.probe_mtu();
+                self.again().probe_mtu();
             }
         }
+        self.await_ack(body);
+        Ok(())
+    }
+
+    /// Puts the datagram that has just been staged in the window.
+    #[inline(always)]
+    pub(super) fn await_ack(&mut self, body: Body) {
         if self.active.window.is_empty() {
             self.active.status.watchdog.on_progress();
             if self.active.status.alarm == Alarm::Far {
                 self.want_alarm();
             }
         }
-        self.active.window.push(body, serial);
-        Ok(())
+        self.active.window.push(body, self.ep.serial);
     }
 
     /// Asks for acks often enough that no window closes for want of one.
@@ -144,17 +163,24 @@ impl Conn<'_> {
     fn should_ask(&self, seq: Seq) -> bool {
         let (congestion, status) = (&self.peer.congestion, &self.active.status);
         let window = congestion.window().min(self.ep.credit.datagrams() as u32);
+        let span = (seq - self.active.window.acked()) as u32;
         // Endpoints that share a window may each send too little to reach an interval.
         let others = congestion.in_flight() - status.charged;
-        status.unasked + 1 >= (window / 4).min(ACK_INTERVAL)
-            || (seq - self.active.window.acked()) as u32 >= window
+        (status.unasked + 1).min(span) >= (window / 4).min(ACK_INTERVAL)
+            || span >= window
             || !congestion.has_room()
             || 4 * others >= window
+            || self.is_sample_overdue()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_sample_overdue(&self) -> bool {
+        self.common.ticker.now().0 >= self.peer.next_sample.0 + LONGEST_SAMPLE_GAP_NS
             || !self.peer.rtt.is_known()
     }
 
     #[inline(always)]
-    fn note_transmission(&mut self, seq: Seq, ask: bool) {
+    pub(super) fn note_transmission(&mut self, seq: Seq, ask: bool) {
         let status = &mut self.active.status;
         status.unasked = if ask { 0 } else { status.unasked + 1 };
         status.was_used = true;
@@ -163,7 +189,7 @@ impl Conn<'_> {
             status.ack = AckOwed::No;
         }
         if ask && status.timed.is_none() && self.common.ticker.now() >= self.peer.next_sample {
-            self.start_timing(seq);
+            self.again().start_timing(seq);
         }
     }
 
@@ -273,10 +299,10 @@ impl Conn<'_> {
     #[cold]
     fn send_answer(&mut self) -> Result<(), Blocked> {
         if self.peer.route != RouteState::Ready {
-            return Err(self.wait_at_peer());
+            return Err(self.again().wait_at_peer());
         }
         if !self.common.outbox.make_room() {
-            return Err(self.stall());
+            return Err(self.again().stall());
         }
         self.active.status.handshake_due = false;
         self.send_extended_reply(self.ep.remote_id, self.ep.remote_tag);

@@ -1,33 +1,87 @@
 //! Finds the endpoint that a datagram is for, and checks that it is really meant.
 
+use ucs_util::Skb;
+
 use super::Engine;
 use crate::iface::active::AckOwed;
 use crate::iface::conn::Datagram;
 use crate::iface::endpoint::{EpCore, Marks, State};
-use crate::iface::keep::Holder;
+
+use crate::iface::event::Ep;
+use crate::iface::handler::Message;
+use crate::iface::keep::{Backing, Keeper};
 use crate::iface::peer::PeerId;
-use crate::link::{Incoming, Source};
+use crate::link::{Arrivals, Incoming, Source};
 use crate::wire::extended::{self, Kind, ReturnAddress};
 use crate::wire::handshake::{Crep, Creq};
 use crate::wire::number::Psn;
 use crate::wire::packet::Packet;
 use crate::wire::stock;
 
+/// The header of a message that has gone to the handler ahead of its bookkeeping.
+#[derive(Clone, Copy)]
+pub(in crate::iface) struct Receipt(Ep, Packet);
+
 impl Engine {
+    /// The usual case when latency matters: one message, in order, with nothing else going on.
+    /// Follow it with [`account_for`](Self::account_for).
     #[inline(always)]
-    pub(super) fn on_datagram(&mut self, holder: &mut Holder, incoming: &Incoming) {
-        let Some((packet, header_len)) = holder.get(incoming.range()).and_then(Packet::parse)
+    pub fn take_lone_message<'a>(
+        &mut self,
+        arrivals: &'a Arrivals,
+        keeper: &'a Keeper,
+    ) -> Option<(Message<'a>, Receipt)> {
+        let ([incoming], [skb], true) = (&*arrivals.datagrams, &*arrivals.buffers, self.is_quiet)
         else {
+            return None;
+        };
+        let (packet, body) = Packet::parse(skb.get(incoming.range())?)?;
+        let (ep, (id, data)) = match packet {
+            Packet::Extended(header) => {
+                let mut conn = self.active_conn(header.to)?;
+                (conn.ep.handle, conn.take_lone(&header, body)?)
+            }
+            Packet::Stock(header) => {
+                let mut conn = self.active_conn(header.to)?;
+                (conn.ep.handle, (conn.take_lone_stock(&header, incoming.source)?, body))
+            }
+            Packet::Request => return None,
+        };
+        self.common.hold.on_progress();
+        Some((Message { ep, id, data, backing: Backing::Skb(skb), keeper }, Receipt(ep, packet)))
+    }
+
+    #[inline(always)]
+    pub fn account_for(&mut self, Receipt(handle, packet): Receipt) {
+        self.common.counters.messages_received += 1;
+        let id = match packet {
+            Packet::Extended(header) => header.to,
+            Packet::Stock(header) => header.to,
+            Packet::Request => return,
+        };
+        // The handler may have ended the endpoint.
+        if let Some(mut conn) = self
+            .active_conn(id)
+            .filter(|conn| conn.ep.handle == handle && conn.ep.state == State::Open)
+        {
+            conn.account_for(packet);
+            self.finish_stock_close(id);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn on_datagram(&mut self, skb: &Skb, incoming: &Incoming) {
+        let Some((packet, body)) = skb.get(incoming.range()).and_then(Packet::parse) else {
             self.common.counters.drops.malformed += 1;
             return;
         };
-        let body = incoming.range().start + header_len..incoming.range().end;
-        let datagram = Datagram { holder, buffer: incoming.buffer, body };
+
+        let datagram = Datagram { body, skb, buffer: incoming.buffer };
         match packet {
             Packet::Extended(header) => self.on_extended(&header, datagram),
             Packet::Stock(header) => self.on_stock(&header, datagram, incoming.source),
-            Packet::Request => match Creq::parse(datagram.bytes()) {
-                Some(request) => self.on_request(&request, datagram.holder),
+            Packet::Request => match Creq::parse(datagram.body) {
+                Some(request) => self.on_request(&request, datagram.skb),
                 None => self.common.counters.drops.malformed += 1,
             },
         }
@@ -37,14 +91,8 @@ impl Engine {
     fn on_extended(&mut self, header: &extended::Header, datagram: Datagram<'_>) {
         let id = header.to;
         let is_usual = header.kind == Kind::Data
-            && self.eps.get(id.index()).is_some_and(|endpoint| {
-                let ep = &endpoint.core;
-                ep.tag() == header.tag
-                    && ep.state == State::Open
-                    && ep.marks.has(Marks::CONFIRMED)
-                    && !ep.is_stock()
-            });
-        if (is_usual || self.on_unusual(header, &datagram))
+            && self.eps.get(id.index()).is_some_and(|endpoint| endpoint.core.expects(header));
+        if (is_usual || self.on_unusual(*header, datagram))
             && let Err(failure) = self.conn(id).on_data(header, datagram)
         {
             self.fail(id, failure);
@@ -53,7 +101,8 @@ impl Engine {
 
     /// True if it is data, for an endpoint that takes it.
     #[inline(never)]
-    fn on_unusual(&mut self, header: &extended::Header, datagram: &Datagram<'_>) -> bool {
+    fn on_unusual(&mut self, header: extended::Header, datagram: Datagram<'_>) -> bool {
+        let header = &header;
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
         // One that is still connecting cannot tell, and must not disown its own connection.
@@ -69,9 +118,9 @@ impl Engine {
         let Some(ep) = ep.filter(is_meant) else {
             *(if ep.is_some() { &mut drops.wrong_sender } else { &mut drops.no_endpoint }) += 1;
             if header.kind == Kind::Probe
-                && let Some(sender) = ReturnAddress::parse(datagram.bytes())
+                && let Some(sender) = ReturnAddress::parse(datagram.body)
             {
-                self.disown(header, &sender, datagram.holder);
+                self.disown(header, &sender, datagram.skb);
             }
             return false;
         };
@@ -90,7 +139,7 @@ impl Engine {
                 if kind == Kind::Data {
                     return true;
                 }
-                self.conn(id).on_control(header, datagram.bytes());
+                self.conn(id).on_control(header, datagram.body);
             }
         }
         false
@@ -110,7 +159,7 @@ impl Engine {
         };
         let mut reply = None;
         if header.kind == stock::Kind::Control {
-            reply = Crep::parse(datagram.bytes());
+            reply = Crep::parse(datagram.body);
             if reply.is_none() {
                 drops.malformed += 1;
                 return;

@@ -18,11 +18,12 @@ use ucs_util::Time;
 use uct_core::{Descriptors, Error};
 
 pub use listen::Server;
+pub(super) use progress::Round;
 
 use super::active::Active;
 use super::common::Common;
 use super::endpoint::Endpoint;
-use super::keep::Holder;
+
 use super::peer::{PeerId, Peers};
 use super::report::{Counters, Usage};
 use crate::link::{Arrivals, Link, LinkEvent};
@@ -42,9 +43,10 @@ pub(super) struct Engine {
     generations: u32,
     service_connections: u32,
     half_open: usize,
+    /// Whether a progress call has nothing to do unless a datagram arrives or time passes.
+    pub is_quiet: bool,
     /// Empty between calls, and here so that their memory is reused.
-    arrivals: Arrivals,
-    background_buffers: Vec<Holder>,
+    background_arrivals: Arrivals,
     link_events: Vec<LinkEvent>,
     /// How many of the deliveries are counted as deferred.
     deferred: usize,
@@ -74,12 +76,8 @@ impl Engine {
             spare_blocks: Vec::new(),
             generations: 0,
             half_open: 0,
-            arrivals: Arrivals {
-                buffers: Vec::with_capacity(64),
-                datagrams: Vec::with_capacity(64),
-                ..Arrivals::default()
-            },
-            background_buffers: Vec::new(),
+            is_quiet: false,
+            background_arrivals: Arrivals::with_capacity(64),
             link_events: Vec::new(),
             deferred: 0,
             resolving: 0,

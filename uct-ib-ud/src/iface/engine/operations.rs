@@ -48,6 +48,24 @@ impl Engine {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
+        self.is_quiet = false;
+        if let Some(mut conn) =
+            self.active_conn(ep.id).filter(|conn| conn.ep.handle == ep && conn.is_unhindered(len))
+        {
+            conn.send_at_once(id, len, fill);
+            return Ok(());
+        }
+        self.send_checked_message(ep, id, len, fill)
+    }
+
+    #[inline(never)]
+    fn send_checked_message(
+        &mut self,
+        ep: Ep,
+        id: AmId,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
         self.sender(ep)?.send_message(id, len, fill)
     }
 

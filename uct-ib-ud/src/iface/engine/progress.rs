@@ -3,38 +3,56 @@
 use std::mem;
 use std::time::Duration;
 
-use ucs_util::Time;
+use ucs_util::{Skb, Time};
 use uct_core::Interest;
 
 use super::Engine;
 use crate::iface::active::AckOwed;
 use crate::iface::event::Event;
 use crate::iface::inbox::{Delivery, Inbox};
-use crate::iface::keep::Holder;
 use crate::iface::peer::RouteState;
+use crate::link::Arrivals;
 
 /// Datagrams that an endpoint sends before the next that waits for the same peer has its turn.
 const QUANTUM: u32 = 8;
 
-/// How a progress call began.
-#[derive(Clone, Copy, Debug, Default)]
-pub(in crate::iface) struct Round {
-    pub datagrams: usize,
-    has_ticked: bool,
+/// What a progress call found when it looked at the clock and the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::iface) enum Round {
+    /// Nothing that is not in the inbox's arrivals.
+    Quiet,
+    Busy,
+    /// The clock was read, so timers may be due.
+    Ticked,
 }
 
 impl Engine {
-    /// The first half of a progress call: moves what there is for the handler into `inbox`.
+    /// The start of a progress call, and all of one that finds nothing.
     #[inline(always)]
-    pub fn begin_progress(&mut self, inbox: &mut Inbox) -> Round {
+    pub fn poll(&mut self, inbox: &mut Inbox) -> Round {
+        let round = match self.common.ticker.skip() {
+            true if self.is_quiet => Round::Quiet,
+            true => Round::Busy,
+            false => self.tick_for(inbox),
+        };
+        self.common.outbox.link.receive(&mut self.common.intake.pool, &mut inbox.arrivals);
+        round
+    }
+
+    #[inline(never)]
+    fn tick_for(&mut self, inbox: &mut Inbox) -> Round {
+        self.tick();
+        self.enable_receive();
+        inbox.keeper.may_share = self.common.intake.keeper.may_share;
+        self.common.counters.drops.foreign += mem::take(&mut inbox.arrivals.foreign);
+        Round::Ticked
+    }
+
+    /// Takes in what has arrived, and moves what there is for the handler into `inbox`.
+    #[inline(never)]
+    pub fn fill(&mut self, inbox: &mut Inbox) {
         self.common.hold.on_progress();
-        let has_ticked = !self.common.ticker.skip();
-        if has_ticked {
-            self.tick();
-            self.enable_receive();
-            inbox.keeper.may_share = self.common.intake.keeper.may_share;
-        }
-        let datagrams = self.receive(&mut inbox.buffers);
+        self.take_in(&mut inbox.arrivals);
         if self.common.outbox.is_settling() {
             self.common.settle();
         }
@@ -42,27 +60,36 @@ impl Engine {
             mem::swap(&mut self.common.deliveries, &mut inbox.deliveries);
             self.deferred = 0;
         }
-        Round { datagrams, has_ticked }
     }
 
-    /// The second half: takes back the inbox's buffers, and sends what is due.
-    #[inline(always)]
+    /// The end of a progress call: takes back the inbox's buffers, and sends what is due.
+    #[inline(never)]
     pub fn finish_progress(&mut self, inbox: &mut Inbox, round: Round) {
         if self.common.intake.deferred > 0 {
             self.forget_delivered();
         }
-        self.finish(&mut inbox.buffers, round.has_ticked);
+        while let Some(region) = inbox.spent.pop() {
+            self.common.intake.spares.put(region);
+        }
+        self.finish(&mut inbox.arrivals, round == Round::Ticked);
+        let common = &self.common;
+        self.is_quiet = common.deliveries.is_empty()
+            && common.async_deliveries.is_empty()
+            && common.agenda.pending.scheduled() == 0
+            && !common.outbox.is_settling()
+            && !self.has_errands()
+            && !self.has_sends();
     }
 
     #[cold]
     fn forget_delivered(&mut self) {
         let waiting = self.common.deliveries.iter_mut().take(self.deferred);
-        self.common.intake.deferred = waiting.map(|delivery| delivery.defer(&mut [], false)).sum();
+        self.common.intake.deferred = waiting.map(|delivery| delivery.defer(&[], false)).sum();
         self.common.intake.review();
     }
 
     #[inline(always)]
-    fn finish(&mut self, buffers: &mut Vec<Holder>, has_ticked: bool) {
+    fn finish(&mut self, arrivals: &mut Arrivals, has_ticked: bool) {
         if has_ticked {
             self.run_timers();
         }
@@ -72,8 +99,8 @@ impl Engine {
         if self.has_sends() {
             self.serve();
         }
-        if !buffers.is_empty() || has_ticked {
-            self.recycle(buffers);
+        if !arrivals.buffers.is_empty() || has_ticked {
+            self.recycle(arrivals);
         }
         if !self.common.agenda.unarmed.is_empty() {
             self.set_alarms();
@@ -95,38 +122,25 @@ impl Engine {
         }
     }
 
-    /// Takes in one batch from the link, and adds its buffers to `buffers`, which is empty.
     #[inline(always)]
-    fn receive(&mut self, buffers: &mut Vec<Holder>) -> usize {
-        self.common.outbox.link.receive(&mut self.common.intake.pool, &mut self.arrivals);
-        if self.arrivals.buffers.is_empty() {
-            return 0;
-        }
-        if let Some(waited) = self.arrivals.waited.take() {
+    fn take_in(&mut self, arrivals: &mut Arrivals) {
+        if let Some(waited) = arrivals.waited.take() {
             self.common.is_late = waited > self.common.params.limits.budget;
         }
-        buffers.extend(self.arrivals.buffers.drain(..).map(Holder::Skb));
-        let count = self.arrivals.datagrams.len();
-        for index in 0..count {
-            let incoming = self.arrivals.datagrams[index];
-            self.on_datagram(&mut buffers[incoming.buffer as usize], &incoming);
+        for incoming in &arrivals.datagrams {
+            self.on_datagram(&arrivals.buffers[incoming.buffer as usize], incoming);
         }
-        self.arrivals.datagrams.clear();
-        self.common.counters.datagrams_received += count as u64;
-        count.max(1)
     }
 
     #[inline]
-    fn recycle(&mut self, buffers: &mut Vec<Holder>) {
-        let intake = &mut self.common.intake;
-        while let Some(holder) = buffers.pop() {
-            match holder {
-                Holder::Skb(skb) => intake.pool.put(skb),
-                Holder::Assembled(region) => intake.spares.put(region),
-                Holder::Shared(_) | Holder::Posted(_) => {}
-            }
+    fn recycle(&mut self, arrivals: &mut Arrivals) {
+        let pool = &mut self.common.intake.pool;
+        self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
+        arrivals.datagrams.clear();
+        while let Some(skb) = arrivals.buffers.pop() {
+            pool.put(skb);
         }
-        self.common.outbox.link.replenish(&mut intake.pool);
+        self.common.outbox.link.replenish(pool);
     }
 
     #[inline(always)]
@@ -236,22 +250,26 @@ impl Engine {
 
     /// A pass without the application. Returns how many datagrams it took in.
     fn pass(&mut self) -> usize {
+        self.is_quiet = false;
         self.tick();
-        let mut buffers = mem::take(&mut self.background_buffers);
-        let datagrams = self.receive(&mut buffers);
-        self.defer_deliveries(&mut buffers);
+        let mut arrivals = mem::take(&mut self.background_arrivals);
+        self.common.outbox.link.receive(&mut self.common.intake.pool, &mut arrivals);
+        let datagrams = arrivals.datagrams.len().max(arrivals.buffers.len());
+        self.common.counters.drops.foreign += mem::take(&mut arrivals.foreign);
+        self.take_in(&mut arrivals);
+        self.defer_deliveries(&arrivals.buffers);
         self.send_lazy_acks();
-        self.finish(&mut buffers, true);
+        self.finish(&mut arrivals, true);
         self.common.settle();
-        self.defer_deliveries(&mut buffers);
-        self.background_buffers = buffers;
+        self.defer_deliveries(&[]);
+        self.background_arrivals = arrivals;
         self.common.ticker.stop_skipping();
         datagrams
     }
 
-    fn defer_deliveries(&mut self, arrived: &mut [Holder]) {
+    fn defer_deliveries(&mut self, arrived: &[Skb]) {
         let (intake, deliveries) = (&mut self.common.intake, &mut self.common.deliveries);
-        for delivery in deliveries.range_mut(self.deferred..) {
+        for delivery in &mut deliveries[self.deferred..] {
             intake.deferred += delivery.defer(arrived, intake.keeper.may_share);
         }
         self.deferred = deliveries.len();

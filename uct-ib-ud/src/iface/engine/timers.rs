@@ -49,7 +49,6 @@ impl Engine {
             self.poll_doors();
             let is_waiting = self.resolving > 0 || self.doors.next_deadline().is_some();
             self.next_slow_poll = polled_at + if is_waiting { EAGER_POLL } else { SLOW_POLL };
-            self.common.counters.drops.foreign += std::mem::take(&mut self.arrivals.foreign);
         }
     }
 
