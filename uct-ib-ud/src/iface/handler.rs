@@ -18,6 +18,14 @@ pub trait Handler {
     /// A message has arrived. Those of one endpoint come once, whole and in order.
     fn message(&mut self, tx: &mut Tx<'_>, message: Message<'_>);
 
+    /// Is offered `count` messages of one length, which lie back to back in `data`. If it takes
+    /// them, [`message`](Self::message) is not called for them.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn take_run(&mut self, _: &mut Tx<'_>, _: Ep, _: AmId, _count: u32, _data: &[u8]) -> bool {
+        false
+    }
+
     /// Something else has happened.
     fn event(&mut self, _tx: &mut Tx<'_>, event: Event) {
         if let Event::Failed(error) = event {

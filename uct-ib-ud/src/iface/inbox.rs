@@ -101,6 +101,15 @@ impl Inbox {
                     Storage::Posted(buf) => Backing::Posted(buf),
                 };
                 let mut rest = &backing.bytes()[run.offset as usize..];
+                if handler.take_run(
+                    tx,
+                    ep,
+                    id,
+                    run.count,
+                    &rest[..len as usize * run.count as usize],
+                ) {
+                    run.count = 0;
+                }
                 for left in (0..run.count).rev() {
                     let data;
                     (data, rest) = rest.split_at(len as usize);

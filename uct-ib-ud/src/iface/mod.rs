@@ -241,6 +241,10 @@ impl Iface {
         if !self.inbox.is_open { self.host.arm_waker(interest, waker) } else { Err(Busy) }
     }
 
+    pub(crate) fn stand_in(&self) -> uct_core::StandIn {
+        self.host.stand_in()
+    }
+
     /// How long until a progress call has something to do even if nothing arrives.
     pub fn next_deadline(&mut self) -> Option<Duration> {
         let (is_interrupted, mut access) = (self.inbox.is_open, self.host.access());

@@ -43,12 +43,13 @@ impl Segment {
 #[derive(Clone, Debug)]
 #[repr(C, align(64))]
 pub(crate) struct Outgoing {
+    /// First, so that a short one lies in one cache line.
+    pub header: [u8; MAX_HEADER],
     pub payload: Segment,
     pub route: RouteId,
     pub header_len: u16,
     /// Wakes a UCX peer that is not polling.
     pub solicited: bool,
-    pub header: [u8; MAX_HEADER],
 }
 
 impl Outgoing {

@@ -126,10 +126,19 @@ impl Conn<'_> {
         Ok(())
     }
 
+    #[inline(always)]
+    pub fn on_ack(&mut self, header: &Header, body: &[u8]) {
+        if self.on_header(header) {
+            self.again().on_sack(header, Sack(body));
+        }
+    }
+
     pub fn on_control(&mut self, header: &Header, body: &[u8]) {
-        let is_current = self.on_header(header);
+        if header.kind == Kind::Ack {
+            return self.on_ack(header, body);
+        }
+        self.on_header(header);
         match (header.kind, body) {
-            (Kind::Ack, _) if is_current => self.on_sack(header, Sack(body)),
             (Kind::Probe, _) => {
                 self.ep.echo = header.serial;
                 self.owe_ack(AckOwed::Now);

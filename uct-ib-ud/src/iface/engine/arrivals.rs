@@ -90,9 +90,12 @@ impl Engine {
     #[inline(always)]
     fn on_extended(&mut self, header: &extended::Header, datagram: Datagram<'_>) {
         let id = header.to;
-        let is_usual = header.kind == Kind::Data
-            && self.eps.get(id.index()).is_some_and(|endpoint| endpoint.core.expects(header));
-        if (is_usual || self.on_unusual(*header, datagram))
+        let is_usual =
+            self.eps.get(id.index()).is_some_and(|endpoint| endpoint.core.expects(header));
+        if is_usual && header.kind == Kind::Ack {
+            return self.conn(id).on_ack(header, datagram.body);
+        }
+        if ((is_usual && header.kind == Kind::Data) || self.on_unusual(*header, datagram))
             && let Err(failure) = self.conn(id).on_data(header, datagram)
         {
             self.fail(id, failure);
