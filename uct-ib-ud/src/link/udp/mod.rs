@@ -116,8 +116,11 @@ impl UdpLink {
             )));
         }
         // The peer expects the published address, which the kernel might not choose.
-        let usable =
-            ip.is_ipv4() == published.is_ipv4() && (ip.is_loopback() || !published.is_loopback());
+        // It refuses a source whose scope is narrower than the destination's.
+        let is_link_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let usable = ip.is_ipv4() == published.is_ipv4()
+            && (ip.is_loopback() || !published.is_loopback())
+            && (is_link_local(ip) || !is_link_local(published));
         Ok(Ends { remote, local: (wildcard && usable).then_some(published) })
     }
 }

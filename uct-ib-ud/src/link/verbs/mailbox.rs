@@ -4,7 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
 use std::{io, mem};
 
-use super::api::{AddressHandle, AsyncEvent, Doorbell};
+use ucs_util::Bell;
+
+use super::api::{AddressHandle, AsyncEvent};
 use super::local::Destination;
 use crate::link::DeviceEvent;
 
@@ -18,18 +20,18 @@ pub enum Mail {
 /// Its descriptor is readable while it holds mail.
 pub struct Mailbox {
     mail: Mutex<Vec<Mail>>,
-    doorbell: Doorbell,
+    bell: Bell,
 }
 
 impl Mailbox {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { mail: Mutex::default(), doorbell: Doorbell::new()? })
+        Ok(Self { mail: Mutex::default(), bell: Bell::new()? })
     }
 
     pub fn post(&self, item: Mail) {
         let mut mail = self.mail.lock().unwrap_or_else(PoisonError::into_inner);
         if mail.is_empty() {
-            self.doorbell.ring();
+            self.bell.ring();
         }
         mail.push(item);
     }
@@ -37,7 +39,7 @@ impl Mailbox {
     pub fn take(&self) -> Vec<Mail> {
         let mut mail = self.mail.lock().unwrap_or_else(PoisonError::into_inner);
         if !mail.is_empty() {
-            self.doorbell.clear();
+            self.bell.silence();
         }
         mem::take(&mut mail)
     }
@@ -45,6 +47,6 @@ impl Mailbox {
 
 impl AsFd for Mailbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.bell.as_fd()
     }
 }

@@ -33,6 +33,7 @@ use self::api::{Device, Domain, QueueLimits, QueuePair};
 use self::grh::Senders;
 use self::local::Local;
 use self::mailbox::{Mail, Mailbox};
+use self::recovery::Recheck;
 use self::resolver::Resolver;
 use self::routes::Routes;
 use self::rx::Receiver;
@@ -57,6 +58,7 @@ pub(crate) struct VerbsLink {
     routes: Routes,
     local: Local,
     check_destination: bool,
+    recheck: Option<Recheck>,
     /// Whether the device agreed to notify when it was last asked.
     notifies: bool,
     device: Arc<Device>,
@@ -82,7 +84,7 @@ pub(crate) fn open(settings: &Settings) -> Result<Option<VerbsLink>, Error> {
 
 impl VerbsLink {
     fn new(selection: Selection, settings: &Settings) -> Result<Self, Error> {
-        let Selection { device, limits, local, reason } = selection;
+        let Selection { device, limits, mut local, reason } = selection;
         let within = |wanted: usize, limit: u32| wanted.clamp(1, limit as usize) as u32;
         let mtu = settings.seg_size.clamp(MIN_MTU, local.port.mtu.into()) as u16;
         let wanted = QueueLimits {
@@ -94,6 +96,8 @@ impl VerbsLink {
         let qp = QueuePair::new(&device, wanted)?;
         let mailbox = Arc::new(Mailbox::new().map_err(|cause| device.failed("eventfd", cause))?);
         device.subscribe(&mailbox);
+        // No event will tell of a change since the port was chosen.
+        local.update(device.port(local.port.number)?);
         qp.start(local.port.number, local.pkey_index)?;
 
         let senders = Senders::new(&local.port, local.gid, settings.eth_dgid_check);
@@ -103,6 +107,7 @@ impl VerbsLink {
             rx: Receiver::new(qp.limits.receives as usize, senders, settings),
             routes: Routes::new(device.clone(), Resolver::new(device.clone(), &mailbox)),
             check_destination: settings.eth_dgid_check,
+            recheck: None,
             notifies: qp.completion_fd().is_some(),
             device_events: device_events.map_err(|cause| device.failed("dup", cause))?,
             clock: Clock::real(),
@@ -242,6 +247,7 @@ impl Link for VerbsLink {
                 Mail::Died(event) => events.push(LinkEvent::Device(event)),
             }
         }
+        self.recheck_port();
         self.check_sender();
         self.routes.release(self.tx.reaped());
     }
@@ -261,6 +267,7 @@ impl Link for VerbsLink {
             Health::Dead => false,
             _ => true,
         };
-        needs_polling.then(|| self.clock.now() + POLL_INTERVAL)
+        let poll = needs_polling.then(|| self.clock.now() + POLL_INTERVAL);
+        poll.or(self.recheck.as_ref().map(|recheck| recheck.at))
     }
 }

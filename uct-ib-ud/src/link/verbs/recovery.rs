@@ -1,11 +1,26 @@
 //! What the link does about failed work requests and device events.
 
+use std::time::Duration;
+
+use ucs_util::Time;
+
 use super::VerbsLink;
 use super::api::{AsyncEvent, Subject};
 use super::grh::Senders;
 use super::mailbox::Mail;
 use super::tx::Health;
 use crate::link::DeviceEvent;
+
+/// The waits between attempts to follow a port double from the first to the last.
+const FIRST_RECHECK: Duration = Duration::from_millis(50);
+const LAST_RECHECK: Duration = Duration::from_secs(15);
+
+/// A later look at whether the link has caught up with its port.
+pub(super) struct Recheck {
+    pub at: Time,
+    wait: Duration,
+    is_port_read: bool,
+}
 
 impl VerbsLink {
     /// Looks for failed sends even though no completion is due.
@@ -68,6 +83,7 @@ impl VerbsLink {
         }
         self.tx.restart(Health::Dead);
         self.rx.set_target(0);
+        self.recheck = None;
     }
 
     /// Returns the event if it concerns this link. Nothing follows a fatal one.
@@ -93,10 +109,36 @@ impl VerbsLink {
     }
 
     fn follow_port(&mut self) {
+        let is_port_read = self.read_port();
+        self.plan_recheck(FIRST_RECHECK, is_port_read);
+    }
+
+    /// Repeats what failed after the last event, as it may while a fabric is still settling.
+    pub(super) fn recheck_port(&mut self) {
+        let Some(due) = self.recheck.take_if(|recheck| recheck.at <= self.clock.now()) else {
+            return;
+        };
+        if !due.is_port_read || self.routes.renew_stale(&self.local) {
+            let is_port_read = due.is_port_read || self.read_port();
+            self.plan_recheck(2 * due.wait, is_port_read);
+        }
+    }
+
+    fn plan_recheck(&mut self, wait: Duration, is_port_read: bool) {
+        let is_useful = wait <= LAST_RECHECK && self.tx.health() != Health::Dead;
+        self.recheck =
+            is_useful.then(|| Recheck { at: self.clock.now() + wait, wait, is_port_read });
+    }
+
+    /// Adopts the port's present state, unless it cannot be read.
+    fn read_port(&mut self) -> bool {
         let pkey_index = self.local.pkey_index;
         match self.device.port(self.local.port.number) {
             Ok(port) => self.local.update(port),
-            Err(error) => tracing::warn!(%error, "cannot read the port's new state"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot read the port's new state");
+                return false;
+            }
         }
         self.rx.senders = Senders::new(&self.local.port, self.local.gid, self.check_destination);
         self.routes.renew_all(&self.local);
@@ -104,5 +146,6 @@ impl VerbsLink {
         if self.local.pkey_index != pkey_index {
             self.restart();
         }
+        true
     }
 }

@@ -48,6 +48,8 @@ struct Group {
     routes: SmallVec<[RouteId; 4]>,
     resolution: Resolution,
     resolved_at: Instant,
+    /// The port has changed since the handle was made.
+    is_stale: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +106,7 @@ impl Routes {
             routes: SmallVec::new(),
             resolution: Resolution::Idle,
             resolved_at: Instant::now(),
+            is_stale: false,
         });
         let index = id.0 as usize;
         if index >= self.targets.len() {
@@ -149,11 +152,22 @@ impl Routes {
 
     pub fn renew_all(&mut self, local: &Local) {
         for (&destination, group) in &mut self.groups {
+            group.is_stale = true;
             match group.resolution {
                 Resolution::Idle => group.resolve(destination, local, &self.resolver),
                 _ => group.resolution = Resolution::RunAgain,
             }
         }
+    }
+
+    /// Tries again where [`renew_all`](Self::renew_all) has not succeeded, and says if anywhere.
+    pub fn renew_stale(&mut self, local: &Local) -> bool {
+        let mut any = false;
+        for (&destination, group) in self.groups.iter_mut().filter(|(_, group)| group.is_stale) {
+            group.resolve(destination, local, &self.resolver);
+            any = true;
+        }
+        any
     }
 
     /// Takes the resolver's answer. A route that had a handle keeps it if there is no new one.
@@ -169,6 +183,7 @@ impl Routes {
         (group.resolution, group.resolved_at) = (Resolution::Idle, Instant::now());
         match result {
             Ok(handle) => {
+                group.is_stale = again;
                 let mut used_until = 0;
                 for id in &group.routes {
                     let target = &mut self.targets[id.0 as usize];

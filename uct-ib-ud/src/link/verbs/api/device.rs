@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::{io, mem, process};
 
+use ucs_util::PerProcess;
 use uct_core::Error;
 
 use super::{Owned, non_null, os, status};
@@ -19,7 +20,7 @@ use crate::link::verbs::sys::{self, Library};
 use crate::wire::device_address::Pkey;
 
 /// Every open device, so that ifaces share contexts, registrations and events.
-static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
+static DEVICES: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new();
 
 /// The devices that a library offers.
 pub struct DeviceList {
@@ -41,7 +42,7 @@ impl DeviceList {
     pub fn new(library: Library) -> io::Result<Self> {
         let mut len = 0;
         // SAFETY: the call writes one integer.
-        let raw = non_null(unsafe { (library.ibv_get_device_list)(&mut len) })?;
+        let raw = non_null(|| unsafe { (library.ibv_get_device_list)(&mut len) })?;
         Ok(Self { raw, len: len.try_into().unwrap_or(0), library: Arc::new(library) })
     }
 
@@ -67,12 +68,12 @@ impl ListedDevice<'_> {
     /// Opens the device, unless this process has it open already.
     pub fn open(&self) -> Result<Arc<Device>, Error> {
         let library = &self.list.library;
-        let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+        let devices = DEVICES.get_or_init(Mutex::default);
+        let mut devices = devices.lock().unwrap_or_else(PoisonError::into_inner);
         devices.retain(|device| device.strong_count() > 0);
         let shared = devices.iter().filter_map(Weak::upgrade).find(|device| {
             device.name == self.name
                 && ptr::fn_addr_eq(device.library.ibv_open_device, library.ibv_open_device)
-                && device.process == process::id()
                 && !device.is_dead()
         });
         if let Some(device) = shared {
@@ -88,10 +89,10 @@ impl ListedDevice<'_> {
         let library = self.list.library.clone();
         let failed = |call, cause| Error::System { call, device: self.name.clone(), cause };
         // SAFETY: the list keeps the device valid.
-        let context = non_null(unsafe { (library.ibv_open_device)(self.raw) })
+        let context = non_null(|| unsafe { (library.ibv_open_device)(self.raw) })
             .map_err(|cause| failed("ibv_open_device", cause))?;
         // SAFETY: the context is open.
-        let pd = non_null(unsafe { (library.ibv_alloc_pd)(context.as_ptr()) });
+        let pd = non_null(|| unsafe { (library.ibv_alloc_pd)(context.as_ptr()) });
         let pd = pd.map_err(|cause| {
             // SAFETY: nothing was made from the context.
             unsafe { (library.ibv_close_device)(context.as_ptr()) };
@@ -231,8 +232,8 @@ impl Device {
     ) -> io::Result<AddressHandle> {
         // SAFETY: the domain is live, and the attributes are only read.
         unsafe {
-            let raw = (self.library.ibv_create_ah)(self.pd.as_ptr(), &mut attributes);
-            Owned::new(raw, self.library.ibv_destroy_ah, self).map(AddressHandle)
+            let create = || (self.library.ibv_create_ah)(self.pd.as_ptr(), &mut attributes);
+            Owned::new(create, self.library.ibv_destroy_ah, self).map(AddressHandle)
         }
     }
 

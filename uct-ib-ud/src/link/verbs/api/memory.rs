@@ -29,8 +29,8 @@ impl Registrar for Domain {
         // SAFETY: the caller keeps `memory` mapped for as long as the region lives.
         let raw = unsafe {
             let start = memory.as_ptr().cast();
-            let raw = (device.library.ibv_reg_mr)(device.pd.as_ptr(), start, len, access);
-            Owned::new(raw, device.library.ibv_dereg_mr, device)
+            let create = || (device.library.ibv_reg_mr)(device.pd.as_ptr(), start, len, access);
+            Owned::new(create, device.library.ibv_dereg_mr, device)
         };
         let raw = raw.map_err(|cause| {
             let cause = blame_memlock(cause, len + device.registered.load(Relaxed));

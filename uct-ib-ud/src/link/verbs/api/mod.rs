@@ -12,7 +12,7 @@ use std::{io, process};
 
 pub use device::{AddressHandle, AsyncEvent, Device, DeviceList, Subject};
 pub use memory::Domain;
-pub use os::{Doorbell, memlock_limit, spawn_without_signals};
+pub use os::memlock_limit;
 pub use queues::{QKEY, QueueLimits, QueuePair};
 
 /// A verbs object that is destroyed when dropped, except in a forked child.
@@ -28,16 +28,16 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes the result of a call that returns null and sets `errno` when it fails.
+    /// Makes an object with a call that returns null when it fails.
     ///
     /// # Safety
-    /// `raw` must be null, or a new object of `device` that `destroy` destroys.
+    /// `create` must return null, or a new object of `device` that `destroy` destroys.
     unsafe fn new(
-        raw: *mut T,
+        create: impl FnOnce() -> *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
         device: &Arc<Device>,
     ) -> io::Result<Self> {
-        Ok(Self { raw: non_null(raw)?, destroy, device: device.clone() })
+        Ok(Self { raw: non_null(create)?, destroy, device: device.clone() })
     }
 
     #[inline]
@@ -59,8 +59,12 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-fn non_null<T>(raw: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(raw).ok_or_else(io::Error::last_os_error)
+fn non_null<T>(create: impl FnOnce() -> *mut T) -> io::Result<NonNull<T>> {
+    os::clear_errno();
+    NonNull::new(create()).ok_or_else(|| match io::Error::last_os_error() {
+        cause if cause.raw_os_error() == Some(0) => io::Error::other("the driver gave no reason"),
+        cause => cause,
+    })
 }
 
 /// Most calls return an `errno` value; some return -1 and set `errno`, and a few negate it.

@@ -40,8 +40,9 @@ impl CompletionQueue {
         let poll = required(device, "ibv_poll_cq", operations(device).poll_cq)?;
         // SAFETY: the context and channel are live, and `QueuePair` drops the channel later.
         let raw = unsafe {
-            let raw = (library.ibv_create_cq)(context, len as c_int, ptr::null_mut(), channel, 0);
-            Owned::new(raw, library.ibv_destroy_cq, device)
+            let create =
+                || (library.ibv_create_cq)(context, len as c_int, ptr::null_mut(), channel, 0);
+            Owned::new(create, library.ibv_destroy_cq, device)
         };
         Ok(Self { raw: raw.map_err(|cause| queue_failed(device, "ibv_create_cq", cause))?, poll })
     }
@@ -72,8 +73,8 @@ impl Channel {
         let library = &device.library;
         // SAFETY: the context is open.
         let made = unsafe {
-            let raw = (library.ibv_create_comp_channel)(device.context.as_ptr());
-            Owned::new(raw, library.ibv_destroy_comp_channel, device)
+            let create = || (library.ibv_create_comp_channel)(device.context.as_ptr());
+            Owned::new(create, library.ibv_destroy_comp_channel, device)
         };
         let channel = match made {
             Ok(raw) => Self(raw),
@@ -267,8 +268,8 @@ fn create(
     };
     // SAFETY: the domain and queues are live, and `QueuePair` drops the queues later.
     let raw = unsafe {
-        let raw = (device.library.ibv_create_qp)(device.pd.as_ptr(), &mut attributes);
-        Owned::new(raw, device.library.ibv_destroy_qp, device)
+        let create = || (device.library.ibv_create_qp)(device.pd.as_ptr(), &mut attributes);
+        Owned::new(create, device.library.ibv_destroy_qp, device)
     }?;
     Ok((raw, attributes.cap))
 }
