@@ -219,6 +219,20 @@ impl Pool {
         Ok(())
     }
 
+    /// Like [`reserve`](Self::reserve), but when refused it halves `count` until that is granted,
+    /// and makes this the pool's limit. The error is the first refusal.
+    ///
+    /// Growing by small steps instead would use up all that the process may register.
+    pub fn reserve_or_settle(&mut self, mut count: usize) -> Result<(), MemoryError> {
+        self.reserve(count).inspect_err(|_| {
+            count /= 2;
+            while self.reserve(count).is_err() {
+                count /= 2;
+            }
+            self.limits.max = self.allocated;
+        })
+    }
+
     /// The pool's shape. Its `max` falls to the present size once the system refuses more.
     pub fn limits(&self) -> PoolLimits {
         self.limits

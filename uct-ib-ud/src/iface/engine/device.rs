@@ -32,7 +32,7 @@ impl Engine {
         let (intake, info) = (&mut self.common.intake, &self.common.params.link);
         let wanted = if self.common.params.registrar.is_some() { info.rx_buffers } else { 0 };
         // A queue that could not be filled is slower, but works, and senders are told its real size.
-        if let Err(error) = intake.pool.reserve(wanted + wanted / 16) {
+        if let Err(error) = intake.pool.reserve_or_settle(wanted + wanted / 16) {
             tracing::warn!("{}: the receive queue stays short: {error}", info.device);
         }
         self.common.outbox.link.enable_receive();

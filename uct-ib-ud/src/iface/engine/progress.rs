@@ -254,7 +254,9 @@ impl Engine {
         self.tick();
         let mut arrivals = mem::take(&mut self.background_arrivals);
         self.common.outbox.link.receive(&mut self.common.intake.pool, &mut arrivals);
-        let datagrams = arrivals.datagrams.len().max(arrivals.buffers.len());
+        // A batch that the link refused whole may have ours behind it, which will not notify.
+        let datagrams =
+            arrivals.datagrams.len().max(arrivals.buffers.len()) + arrivals.foreign as usize;
         self.common.counters.drops.foreign += mem::take(&mut arrivals.foreign);
         self.take_in(&mut arrivals);
         self.defer_deliveries(&arrivals.buffers);
