@@ -110,6 +110,9 @@ impl Common {
                 (Duration::from_micros(10), Duration::from_micros(30))
             }
         };
+        // On a slow link, a few datagrams take longer than that to send.
+        let few_datagrams = Duration::try_from_secs_f64(8.0 * f64::from(info.mtu) / info.bandwidth);
+        let budget = budget.max(few_datagrams.unwrap_or_default());
         let allowance = if settings.hold { info.burst.into() } else { u64::MAX };
         Ok(Self {
             ticker: Ticker::new(link.clock()),

@@ -3,6 +3,7 @@
 use ucs_util::Pool;
 
 use super::keep::{Keeper, Spares};
+use super::peer::Peer;
 use crate::settings::Settings;
 use crate::wire::extended::MAX_SPAN;
 use crate::wire::number::{Credit, EpId};
@@ -14,7 +15,9 @@ pub(super) struct Intake {
     pub pool: Pool,
     pub keeper: Keeper,
     pub spares: Spares,
-    pub credit: Credit,
+    /// The datagrams that each sending peer may have under way, and the same as credit.
+    share: usize,
+    credit: Credit,
     /// Whether the application is too far behind to be given more messages.
     pub is_full: bool,
     /// Whether memory has come free since busy endpoints last tried.
@@ -40,6 +43,7 @@ impl Intake {
             pool,
             keeper: Keeper::default(),
             spares: Spares::default(),
+            share: 0,
             credit: Credit::BUSY,
             is_full: false,
             has_relief: false,
@@ -73,12 +77,26 @@ impl Intake {
     pub fn set_capacity(&mut self, capacity: usize) {
         self.capacity = capacity;
         // The rest is for acks, and for senders that have yet to hear of their smaller share.
-        let share = (capacity - capacity / 4) / self.senders.max(1);
-        self.credit = Credit::at_most(share.clamp(LEAST_CREDIT, MAX_SPAN));
+        self.share = (capacity - capacity / 4) / self.senders.max(1);
+        self.credit = self.split_share(1);
     }
 
-    pub fn count_sender(&mut self, joined: bool) {
-        self.senders = if joined { self.senders + 1 } else { self.senders - 1 };
+    /// Peers share the link equally, and the sending endpoints of `peer` share its part.
+    #[inline(always)]
+    pub fn credit(&self, peer: &Peer) -> Credit {
+        if peer.senders <= 1 { self.credit } else { self.split_share(peer.senders) }
+    }
+
+    #[inline(never)]
+    fn split_share(&self, eps: u32) -> Credit {
+        Credit::at_most((self.share / eps as usize).clamp(LEAST_CREDIT, MAX_SPAN))
+    }
+
+    /// An endpoint of `peer` has begun or ceased to send.
+    pub fn count_sender(&mut self, peer: &mut Peer, joined: bool) {
+        self.senders -= usize::from(peer.senders > 0);
+        peer.senders = if joined { peer.senders + 1 } else { peer.senders - 1 };
+        self.senders += usize::from(peer.senders > 0);
         self.set_capacity(self.capacity);
     }
 

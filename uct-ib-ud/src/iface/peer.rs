@@ -71,6 +71,8 @@ pub(super) struct Peer {
     /// Any endpoint of the ring.
     pub first_ep: EpId,
     pub unadopted: u32,
+    /// Its endpoints that are sending to us, and so share its credit.
+    pub senders: u32,
     pub keepalive_at: Time,
 }
 
@@ -108,6 +110,7 @@ impl Peer {
             has_stock_connections: false,
             first_ep: EpId::NONE,
             unadopted: 0,
+            senders: 0,
             keepalive_at: Time::NEVER,
         }
     }

@@ -90,7 +90,7 @@ impl Conn<'_> {
     pub fn on_alarm(&mut self) -> Result<Activity, Failure> {
         let was_used = std::mem::take(&mut self.active.status.was_used);
         if !was_used && std::mem::take(&mut self.active.status.is_receiving) {
-            self.common.intake.count_sender(false);
+            self.common.intake.count_sender(self.peer, false);
         }
         if !self.awaits_peer() {
             if !was_used && self.active.is_idle() {

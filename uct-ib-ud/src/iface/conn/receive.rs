@@ -55,7 +55,7 @@ impl Conn<'_> {
     pub(super) fn note_arrival(&mut self) {
         self.active.status.was_used = true;
         if !std::mem::replace(&mut self.active.status.is_receiving, true) {
-            self.common.intake.count_sender(true);
+            self.common.intake.count_sender(self.peer, true);
             self.want_alarm();
         }
     }

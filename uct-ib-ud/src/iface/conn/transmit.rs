@@ -207,7 +207,8 @@ impl Conn<'_> {
             .with(Flags::ACK_REQUEST, ask)
             .with(Flags::LATE, self.common.is_late)
             .with(Flags::DUPLICATE, std::mem::take(&mut status.saw_duplicate));
-        let credit = if status.is_stuck { Credit::BUSY } else { self.common.intake.credit };
+        let credit =
+            if status.is_stuck { Credit::BUSY } else { self.common.intake.credit(self.peer) };
         self.ep.extended_header(kind, flags, seq, credit)
     }
 

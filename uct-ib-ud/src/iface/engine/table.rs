@@ -94,7 +94,7 @@ impl Engine {
         endpoint.core.acked = active.window.acked();
         self.common.outbox.retire(active.packer.seal());
         if active.status.is_receiving {
-            self.common.intake.count_sender(false);
+            self.common.intake.count_sender(&mut self.peers[endpoint.core.peer], false);
         }
         let position = active.status.position;
         self.active.swap_remove(position as usize);
