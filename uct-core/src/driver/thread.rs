@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use slab::Slab;
+use ucs_util::{PerProcess, spawn_without_signals};
 
 use super::{AsyncProgress, Attachment, Source};
-use crate::os::process::{PerProcess, set_affinity, spawn_without_signals};
+use crate::os::process::set_affinity;
 use crate::os::{Bell, Poller};
 use crate::sync::Mutex;
 

@@ -1,4 +1,4 @@
-//! Epoll, eventfd, timerfd and membarrier. Every descriptor is close-on-exec.
+//! Epoll, timerfd and membarrier. Every descriptor is close-on-exec.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::retry_on_intr;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
@@ -81,25 +80,6 @@ impl Poller {
     }
 }
 
-/// A descriptor that is readable from `ring` until `silence`.
-pub(crate) struct Bell(OwnedFd);
-
-impl Bell {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    pub(crate) fn ring(&self) {
-        // Fails only if the counter is full, and then it is readable.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub(crate) fn silence(&self) {
-        // Fails only if it is silent already.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
 /// A descriptor that is readable from its expiry until it is set again.
 pub(crate) struct Timer(OwnedFd);
 
@@ -121,12 +101,6 @@ impl Timer {
 }
 
 impl AsFd for Poller {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl AsFd for Bell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

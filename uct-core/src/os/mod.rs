@@ -9,8 +9,9 @@ pub(crate) mod model;
 pub(crate) mod process;
 
 pub(crate) use alarm::Alarm;
-pub(crate) use kernel::{Bell, Poller};
+pub(crate) use kernel::Poller;
 #[cfg(not(all(test, loom)))]
 pub(crate) use kernel::{barrier, now};
 #[cfg(all(test, loom))]
 pub(crate) use model::{barrier, now};
+pub(crate) use ucs_util::Bell;
