@@ -3,4 +3,5 @@
 pub mod cluster;
 #[allow(unsafe_code)]
 pub mod softverbs;
+pub mod station;
 pub mod world;
