@@ -43,9 +43,9 @@ pub enum DeviceEvent {
     PortDown,
     /// The port came up.
     PortUp,
-    /// The port's LID changed.
+    /// The port's LID changed. The iface keeps its address, so open a new one for peers to reach.
     LidChanged,
-    /// The port's GID table changed.
+    /// The port's GID table changed. If the iface's own GID is gone, open a new iface.
     GidChanged,
     /// The port's P_Key table changed.
     PkeyChanged,

@@ -8,6 +8,7 @@ use super::Conn;
 use crate::iface::active::Alarm;
 use crate::iface::agenda::Timer;
 use crate::iface::endpoint::State;
+use crate::iface::peer::RouteState;
 use crate::proto::watchdog::Verdict;
 use crate::wire::handshake::MIN_MTU;
 use crate::wire::number::Credit;
@@ -17,6 +18,9 @@ use crate::wire::stock;
 const IDLE_GRACE: Duration = Duration::from_millis(1);
 /// A handshake is repeated whole, and a host may take this long to notice one.
 const LEAST_HANDSHAKE_WAIT: Duration = Duration::from_millis(2);
+
+/// A silence this long may mean that the peer's MAC address has changed.
+const STALE_ROUTE: Duration = Duration::from_secs(1);
 
 /// Whether the endpoint still needs its active state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +117,11 @@ impl Conn<'_> {
     }
 
     fn on_silence(&mut self) {
+        if self.active.status.watchdog.silence() >= STALE_ROUTE
+            && self.peer.route == RouteState::Ready
+        {
+            self.common.outbox.link.renew_route(self.ep.peer.route());
+        }
         // One silent endpoint must not keep the others from a peer that is alive.
         if self.is_shaking_hands()
             || self.active.status.watchdog.silence() >= self.common.params.timing.tick
