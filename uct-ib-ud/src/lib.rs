@@ -1,5 +1,6 @@
 //! Reliable, ordered messaging over one unreliable-datagram queue pair.
 
+pub mod asynchronous;
 mod door;
 mod iface;
 mod link;
