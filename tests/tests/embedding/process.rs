@@ -132,7 +132,7 @@ fn open_and_close_cycles_leave_nothing_behind(link: &Link) {
         }
         // The close comes during the handshake, or after one message or two.
         a.run(&mut b, |_, b| b.log.messages.len() as u64 >= number % 3);
-        if number % 2 == 0 { drop((a, b)) } else { drop((b, a)) }
+        if number.is_multiple_of(2) { drop((a, b)) } else { drop((b, a)) }
     };
     let threads = os::list("task").len();
     let measure = || {
