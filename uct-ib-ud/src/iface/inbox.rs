@@ -67,7 +67,7 @@ pub(super) struct Inbox {
     /// Buffers of large messages that were not kept.
     pub spent: Vec<Region>,
     pub keeper: Keeper,
-    /// Whether a handler is running. At the start of a call, that means that it panicked.
+    /// Whether a progress call has yet to finish. Between calls, it was put off or it panicked.
     pub is_open: bool,
 }
 

@@ -170,9 +170,7 @@ impl Iface {
     pub fn progress(&mut self, handler: &mut (impl Handler + ?Sized)) -> usize {
         self.host.note_progress();
         let (mut tx, inbox) = (Tx(self.host.access()), &mut self.inbox);
-        if inbox.is_open {
-            return recover(&mut tx, inbox, handler);
-        }
+        if inbox.is_open && let calls @ 1.. = resume(&mut tx, inbox, handler) { return calls; }
         let mut engine = tx.0.lock();
         let round = engine.poll(inbox);
         if round == Round::Quiet && inbox.arrivals.buffers.is_empty() {
@@ -180,11 +178,11 @@ impl Iface {
         }
         inbox.is_open = true;
         let mut work = inbox.arrivals.buffers.len();
-        if let Some((message, receipt)) = engine.take_lone_message(&inbox.arrivals, &inbox.keeper) {
+        if let Some(message) = engine.take_lone_message(&inbox.arrivals, &inbox.keeper) {
             drop(engine);
             handler.message(&mut tx, message);
             engine = tx.0.lock();
-            engine.account_for(receipt);
+            if round == Round::Quiet && engine.may_put_off() { return work; }
         } else {
             engine.fill(inbox);
             if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
@@ -232,22 +230,33 @@ impl Iface {
     ///
     /// After [`Busy`], make progress and arm again.
     pub fn arm(&mut self, interest: Interest) -> Result<(), Busy> {
-        if !self.inbox.is_open { self.host.arm(interest) } else { Err(Busy) }
+        self.finish_last_call()?; self.host.arm(interest)
     }
 
     /// Like [`arm`](Self::arm), but background progress wakes `waker`, once. Only the latest waker
     /// is kept. With [`ManualProgress`] nothing could wake it, and the answer is always [`Busy`].
     pub fn arm_waker(&mut self, interest: Interest, waker: &Waker) -> Result<(), Busy> {
-        if !self.inbox.is_open { self.host.arm_waker(interest, waker) } else { Err(Busy) }
+        self.finish_last_call()?; self.host.arm_waker(interest, waker)
     }
 
     pub(crate) fn stand_in(&self) -> uct_core::StandIn {
         self.host.stand_in()
     }
 
+    /// Fails if that needs a handler.
+    fn finish_last_call(&mut self) -> Result<(), Busy> {
+        if !self.inbox.deliveries.is_empty() {
+            return Err(Busy);
+        }
+        if self.inbox.is_open {
+            resume(&mut Tx(self.host.access()), &mut self.inbox, &mut ());
+        }
+        Ok(())
+    }
+
     /// How long until a progress call has something to do even if nothing arrives.
     pub fn next_deadline(&mut self) -> Option<Duration> {
-        let (is_interrupted, mut access) = (self.inbox.is_open, self.host.access());
+        let (is_interrupted, mut access) = (self.finish_last_call().is_err(), self.host.access());
         let engine = access.lock();
         if is_interrupted || engine.has_undelivered(Interest::Both) {
             Some(Duration::ZERO)
@@ -257,13 +266,9 @@ impl Iface {
     }
 }
 
-/// Finishes the progress call that a handler's panic interrupted.
-#[cold]
-fn recover(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
-    let calls = inbox.dispatch(tx, handler);
-    tx.engine().finish_progress(inbox, Round::Busy);
-    inbox.is_open = false;
-    calls.max(1)
+/// Finishes the last progress call, which was put off or which a handler's panic interrupted.
+#[inline(never)] fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
+    let calls = if inbox.deliveries.is_empty() { 0 } else { inbox.dispatch(tx, handler) }; tx.0.lock().finish_progress(inbox, Round::Busy); inbox.is_open = false; calls
 }
 
 #[inline(never)]

@@ -9,7 +9,7 @@ use crate::iface::endpoint::{Marks, Owner};
 use crate::iface::outbox::SHORT_BODY;
 use crate::iface::packer::Body;
 use crate::link::Source;
-use crate::wire::extended::{self, Flags};
+use crate::wire::extended;
 use crate::wire::number::AmId;
 use crate::wire::packet::Packet;
 use crate::wire::record::{self, Record};
@@ -120,21 +120,15 @@ impl Conn<'_> {
     /// The rest of what the general path does with the header of such a message.
     #[inline(always)]
     pub fn account_for(&mut self, packet: Packet) {
-        let owed = match packet {
-            Packet::Extended(header) => {
-                self.on_header(&header);
-                if header.flags.has(Flags::ACK_REQUEST) { AckOwed::Now } else { AckOwed::Soon }
-            }
-            Packet::Stock(header) => {
-                self.on_stock_ack(&header);
-                if header.ack_request { AckOwed::Now } else { AckOwed::Soon }
-            }
+        match packet {
+            Packet::Extended(header) => _ = self.on_header(&header),
+            Packet::Stock(header) => self.on_stock_ack(&header),
             Packet::Request => return,
-        };
+        }
         self.note_arrival();
         // Unless the handler's reply has carried it.
         if self.active.status.ack != AckOwed::No {
-            self.owe_ack(owed);
+            self.owe_ack(if packet.asks_for_ack() { AckOwed::Now } else { AckOwed::Soon });
         }
     }
 }

@@ -20,17 +20,17 @@ use crate::wire::stock;
 
 /// The header of a message that has gone to the handler ahead of its bookkeeping.
 #[derive(Clone, Copy)]
-pub(in crate::iface) struct Receipt(Ep, Packet);
+pub(super) struct Receipt(Ep, Packet);
 
 impl Engine {
     /// The usual case when latency matters: one message, in order, with nothing else going on.
-    /// Follow it with [`account_for`](Self::account_for).
+    /// Its header waits for [`catch_up`](Self::catch_up).
     #[inline(always)]
     pub fn take_lone_message<'a>(
         &mut self,
         arrivals: &'a Arrivals,
         keeper: &'a Keeper,
-    ) -> Option<(Message<'a>, Receipt)> {
+    ) -> Option<Message<'a>> {
         let ([incoming], [skb], true) = (&*arrivals.datagrams, &*arrivals.buffers, self.is_quiet)
         else {
             return None;
@@ -48,12 +48,26 @@ impl Engine {
             Packet::Request => return None,
         };
         self.common.hold.on_progress();
-        Some((Message { ep, id, data, backing: Backing::Skb(skb), keeper }, Receipt(ep, packet)))
+        self.receipt = Some(Receipt(ep, packet)); Some(Message { ep, id, data, backing: Backing::Skb(skb), keeper })
+    }
+
+    /// Whether the rest of a progress call that took a lone message can wait for the next one,
+    /// so that the application's own reply leaves first.
+    #[inline(always)]
+    pub fn may_put_off(&self) -> bool {
+        self.is_quiet && self.receipt.is_some_and(|Receipt(_, packet)| !packet.asks_for_ack())
     }
 
     #[inline(always)]
-    pub fn account_for(&mut self, Receipt(handle, packet): Receipt) {
+    pub fn catch_up(&mut self) {
+        if self.receipt.is_some() { self.account_for_receipt(); }
+    }
+
+    #[inline(never)]
+    fn account_for_receipt(&mut self) {
+        let Some(Receipt(handle, packet)) = self.receipt.take() else { return };
         self.common.counters.messages_received += 1;
+        self.common.counters.datagrams_received += 1;
         let id = match packet {
             Packet::Extended(header) => header.to,
             Packet::Stock(header) => header.to,

@@ -308,8 +308,7 @@ impl Engine {
 
 /// Peers learn of the end now, if the network allows, and not after their timeouts.
 impl Drop for Engine {
-    fn drop(&mut self) {
-        self.serve();
+    fn drop(&mut self) { self.catch_up(); self.serve();
         let ids: Vec<_> = self.eps.iter().map(|(key, _)| EpId(key as u32)).collect();
         for id in ids {
             let ep = self.ep(id);
