@@ -170,7 +170,11 @@ impl Iface {
     pub fn progress(&mut self, handler: &mut (impl Handler + ?Sized)) -> usize {
         self.host.note_progress();
         let (mut tx, inbox) = (Tx(self.host.access()), &mut self.inbox);
-        if inbox.is_open && let calls @ 1.. = resume(&mut tx, inbox, handler) { return calls; }
+        if inbox.is_open
+            && let calls @ 1.. = resume(&mut tx, inbox, handler)
+        {
+            return calls;
+        }
         let mut engine = tx.0.lock();
         let round = engine.poll(inbox);
         if round == Round::Quiet && inbox.arrivals.buffers.is_empty() {
@@ -182,7 +186,9 @@ impl Iface {
             drop(engine);
             handler.message(&mut tx, message);
             engine = tx.0.lock();
-            if round == Round::Quiet && engine.may_put_off() { return work; }
+            if round == Round::Quiet && engine.may_put_off() {
+                return work;
+            }
         } else {
             engine.fill(inbox);
             if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
@@ -230,13 +236,15 @@ impl Iface {
     ///
     /// After [`Busy`], make progress and arm again.
     pub fn arm(&mut self, interest: Interest) -> Result<(), Busy> {
-        self.finish_last_call()?; self.host.arm(interest)
+        self.finish_last_call()?;
+        self.host.arm(interest)
     }
 
     /// Like [`arm`](Self::arm), but background progress wakes `waker`, once. Only the latest waker
     /// is kept. With [`ManualProgress`] nothing could wake it, and the answer is always [`Busy`].
     pub fn arm_waker(&mut self, interest: Interest, waker: &Waker) -> Result<(), Busy> {
-        self.finish_last_call()?; self.host.arm_waker(interest, waker)
+        self.finish_last_call()?;
+        self.host.arm_waker(interest, waker)
     }
 
     pub(crate) fn stand_in(&self) -> uct_core::StandIn {
@@ -267,8 +275,12 @@ impl Iface {
 }
 
 /// Finishes the last progress call, which was put off or which a handler's panic interrupted.
-#[inline(never)] fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
-    let calls = if inbox.deliveries.is_empty() { 0 } else { inbox.dispatch(tx, handler) }; tx.0.lock().finish_progress(inbox, Round::Busy); inbox.is_open = false; calls
+#[inline(never)]
+fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
+    let calls = if inbox.deliveries.is_empty() { 0 } else { inbox.dispatch(tx, handler) };
+    tx.0.lock().finish_progress(inbox, Round::Busy);
+    inbox.is_open = false;
+    calls
 }
 
 #[inline(never)]

@@ -35,7 +35,9 @@ impl Tx<'_> {
     #[inline(always)]
     pub(super) fn engine(&mut self) -> Guard<'_, Engine> {
         let mut engine = self.0.lock();
-        engine.is_quiet = false; engine.catch_up(); engine
+        engine.is_quiet = false;
+        engine.catch_up();
+        engine
     }
 
     /// Starts to connect to an iface, which need not do anything about it.

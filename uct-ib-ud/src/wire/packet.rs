@@ -11,8 +11,15 @@ pub(crate) enum Packet {
     Request,
 }
 
-impl Packet { #[inline(always)] pub fn asks_for_ack(self) -> bool { match self { Self::Extended(header) => header.flags.has(extended::Flags::ACK_REQUEST), Self::Stock(header) => header.ack_request, Self::Request => true } }
-
+impl Packet {
+    #[inline(always)]
+    pub fn asks_for_ack(self) -> bool {
+        match self {
+            Self::Extended(header) => header.flags.has(extended::Flags::ACK_REQUEST),
+            Self::Stock(header) => header.ack_request,
+            Self::Request => true,
+        }
+    }
 
     /// The packet's header, and what follows it.
     #[inline(always)]

@@ -100,8 +100,10 @@ impl Conn<'_> {
             if !was_used && self.active.is_idle() {
                 return Ok(Activity::Idle);
             }
-            // What is left is a posted buffer or a place in a queue, and may last long.
-            let wait = if was_used { IDLE_GRACE } else { self.common.params.timing.timeout / 4 };
+            // A posted buffer, or a place in a queue, may last long.
+            let may_last =
+                !was_used && !(self.active.is_flushed() && self.active.posted.is_empty());
+            let wait = if may_last { self.common.params.timing.timeout / 4 } else { IDLE_GRACE };
             self.active.status.watchdog.restart(wait);
             self.set_alarm(wait, Alarm::Far);
             return Ok(Activity::Busy);

@@ -247,7 +247,8 @@ impl Conn<'_> {
             Content::None | Content::Exposed(_) => (None, None),
         };
         self.note_sent(&transfer.record, transfer.notify, buf, into);
-        if !self.common.params.settings.pack {
+        // A close writes nothing for a stock peer, and must not open a datagram.
+        if !self.common.params.settings.pack && self.active.packer.is_open() {
             self.active.packer.close();
         }
     }

@@ -48,7 +48,8 @@ impl Engine {
             Packet::Request => return None,
         };
         self.common.hold.on_progress();
-        self.receipt = Some(Receipt(ep, packet)); Some(Message { ep, id, data, backing: Backing::Skb(skb), keeper })
+        self.receipt = Some(Receipt(ep, packet));
+        Some(Message { ep, id, data, backing: Backing::Skb(skb), keeper })
     }
 
     /// Whether the rest of a progress call that took a lone message can wait for the next one,
@@ -60,7 +61,9 @@ impl Engine {
 
     #[inline(always)]
     pub fn catch_up(&mut self) {
-        if self.receipt.is_some() { self.account_for_receipt(); }
+        if self.receipt.is_some() {
+            self.account_for_receipt();
+        }
     }
 
     #[inline(never)]

@@ -213,10 +213,11 @@ impl Engine {
             return;
         };
         ep.parting = Parting::Delivered;
-        if matches!(ep.state, State::Ended(_)) {
-            self.say_farewell(id, 0);
-        } else {
-            self.conn(id).confirm_crossed_close();
+        match ep.state {
+            State::Ended(_) if ep.marks.has(Marks::KNOWN) => self.say_farewell(id, 0),
+            // The peer gave up meanwhile.
+            State::Ended(_) => self.stop_farewells(id),
+            _ => self.conn(id).confirm_crossed_close(),
         }
     }
 
@@ -308,7 +309,9 @@ impl Engine {
 
 /// Peers learn of the end now, if the network allows, and not after their timeouts.
 impl Drop for Engine {
-    fn drop(&mut self) { self.catch_up(); self.serve();
+    fn drop(&mut self) {
+        self.catch_up();
+        self.serve();
         let ids: Vec<_> = self.eps.iter().map(|(key, _)| EpId(key as u32)).collect();
         for id in ids {
             let ep = self.ep(id);

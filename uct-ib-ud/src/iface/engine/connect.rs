@@ -71,7 +71,10 @@ impl Engine {
 
     pub(super) fn request(&mut self, id: EpId, peer: PeerId, conn_sn: ConnSn) {
         self.join_peer(id, peer);
-        self.connections.insert((peer, conn_sn), id);
+        // A client never pairs with a request, not even with its own when it is the server too.
+        if !conn_sn.is_for_service() {
+            self.connections.insert((peer, conn_sn), id);
+        }
         self.ep(id).conn_sn = conn_sn;
         self.start_requesting(id);
     }

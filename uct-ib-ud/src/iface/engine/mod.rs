@@ -44,7 +44,8 @@ pub(super) struct Engine {
     service_connections: u32,
     half_open: usize,
     /// Whether a progress call has nothing to do unless a datagram arrives or time passes.
-    pub is_quiet: bool, receipt: Option<arrivals::Receipt>,
+    pub is_quiet: bool,
+    receipt: Option<arrivals::Receipt>,
     /// Empty between calls, and here so that their memory is reused.
     background_arrivals: Arrivals,
     link_events: Vec<LinkEvent>,
@@ -76,7 +77,8 @@ impl Engine {
             spare_blocks: Vec::new(),
             generations: 0,
             half_open: 0,
-            is_quiet: false, receipt: None,
+            is_quiet: false,
+            receipt: None,
             background_arrivals: Arrivals::with_capacity(64),
             link_events: Vec::new(),
             deferred: 0,

@@ -65,7 +65,8 @@ impl Engine {
     /// The end of a progress call: takes back the inbox's buffers, and sends what is due.
     #[inline(never)]
     pub fn finish_progress(&mut self, inbox: &mut Inbox, round: Round) {
-        self.catch_up(); if self.common.intake.deferred > 0 {
+        self.catch_up();
+        if self.common.intake.deferred > 0 {
             self.forget_delivered();
         }
         while let Some(region) = inbox.spent.pop() {
@@ -127,7 +128,8 @@ impl Engine {
         if let Some(waited) = arrivals.waited.take() {
             self.common.is_late = waited > self.common.params.limits.budget;
         }
-        self.common.counters.datagrams_received += arrivals.datagrams.len() as u64; for incoming in &arrivals.datagrams {
+        self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
+        for incoming in &arrivals.datagrams {
             self.on_datagram(&arrivals.buffers[incoming.buffer as usize], incoming);
         }
     }
@@ -135,7 +137,7 @@ impl Engine {
     #[inline]
     fn recycle(&mut self, arrivals: &mut Arrivals) {
         let pool = &mut self.common.intake.pool;
-        
+
         arrivals.datagrams.clear();
         while let Some(skb) = arrivals.buffers.pop() {
             pool.put(skb);
@@ -250,7 +252,9 @@ impl Engine {
 
     /// A pass without the application. Returns how many datagrams it took in.
     fn pass(&mut self) -> usize {
-        self.is_quiet = false; self.catch_up(); self.tick();
+        self.is_quiet = false;
+        self.catch_up();
+        self.tick();
         let mut arrivals = mem::take(&mut self.background_arrivals);
         self.common.outbox.link.receive(&mut self.common.intake.pool, &mut arrivals);
         // A batch that the link refused whole may have ours behind it, which will not notify.
@@ -281,7 +285,9 @@ impl Engine {
     fn has_work(&self) -> bool {
         let (common, agenda) = (&self.common, &self.common.agenda);
         let may_send = common.outbox.has_room();
-        self.receipt.is_some() || !agenda.ready.is_empty() || !agenda.unarmed.is_empty()
+        self.receipt.is_some()
+            || !agenda.ready.is_empty()
+            || !agenda.unarmed.is_empty()
             || !common.tallies.triggered.is_empty()
             || (may_send && !agenda.peers.is_empty())
             || (may_send && !agenda.stalled.is_empty() && common.outbox.pool.has_spare())
