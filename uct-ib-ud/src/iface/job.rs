@@ -1,5 +1,6 @@
 //! Operations that wait for their turn, or take many datagrams.
 
+use smallvec::SmallVec;
 use uct_core::{Buf, Region};
 
 use super::event::Notify;
@@ -40,7 +41,7 @@ pub(super) enum Content {
 pub(super) struct Transfer {
     pub record: Record,
     /// Goes ahead of the content.
-    pub header: Box<[u8]>,
+    pub header: SmallVec<[u8; 16]>,
     pub content: Content,
     /// Bytes of content.
     pub len: usize,
@@ -59,7 +60,7 @@ pub(super) enum Job {
 
 impl Transfer {
     pub fn new(record: Record, content: Content, len: usize, notify: Notify) -> Self {
-        Self { record, header: Box::default(), content, len, sent: None, notify }
+        Self { record, header: SmallVec::new(), content, len, sent: None, notify }
     }
 
     pub fn bare(record: Record, notify: Notify) -> Self {

@@ -135,7 +135,7 @@ impl Tx<'_> {
         let (record, len) =
             (Record::Message { id, total: (header.len() + data.len()) as u32 }, data.len());
         let transfer = Transfer {
-            header: header.into(),
+            header: smallvec::SmallVec::from_slice(header),
             ..Transfer::new(record, Content::Buf(data), len, notify.into())
         };
         self.engine()
