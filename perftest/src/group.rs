@@ -40,6 +40,8 @@ pub struct Group {
     pub ranks: usize,
     /// Whether all ranks are known to be on this machine.
     pub is_loopback: bool,
+    /// How many ranks share this process.
+    pub ranks_here: usize,
     /// To every other rank in order for rank 0, and to rank 0 for the others.
     lines: Vec<Line>,
     alarm: Alarm,
@@ -60,7 +62,12 @@ impl Group {
         let lines = streams.into_iter().map(|(name, stream)| Line::new(name, stream, &alarm));
         let lines =
             lines.collect::<io::Result<_>>().context(Kind::System, "cannot watch a peer")?;
-        Ok(Self { rank, ranks, is_loopback, lines, alarm })
+        Ok(Self { rank, ranks, is_loopback, ranks_here: 1, lines, alarm })
+    }
+
+    /// The rank that a test of pairs puts this one with.
+    pub fn partner(&self) -> usize {
+        (self.rank + self.ranks / 2) % self.ranks
     }
 
     pub fn alarm(&self) -> Alarm {

@@ -7,6 +7,7 @@ mod bench;
 mod cli;
 mod error;
 mod group;
+mod info;
 mod meet;
 mod output;
 mod plan;
@@ -21,7 +22,7 @@ use std::thread;
 use clap::Parser;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use cli::Cli;
+use cli::{Cli, Command};
 use error::{Context, Error, Kind, Result};
 use group::Group;
 use meet::Launch;
@@ -56,10 +57,15 @@ fn run(cli: &Cli) -> Result<()> {
     let interrupt =
         move || process::exit(report(&Kind::Interrupted.because("interrupted"), quiet).into());
     ctrlc::set_handler(interrupt).context(Kind::System, "cannot handle Ctrl-C")?;
-    let (_settings, sources) = session::settings(cli.test.transport, cli.test.device.as_deref())?;
-    // COMMANDS
+    let (settings, sources) = session::settings(cli.test.transport, cli.test.device.as_deref())?;
+
     if !quiet {
         sources.warnings.iter().for_each(|warning| remark(format_args!("warning: {warning}")));
+    }
+    match cli.command {
+        Some(Command::Info) => return info::info(&settings, cli.output.json),
+        Some(Command::Config) => return info::config(&sources, cli.output.json),
+        None => {}
     }
     if let Some(ranks) = cli.setup.local {
         return run_local(cli, ranks.into());

@@ -105,6 +105,7 @@ pub fn local(ranks: usize, flags: &SetupFlags) -> Result<Vec<Group>> {
         streams.push((format!("rank {rank}"), far));
     }
     groups.insert(0, Group::new(0, ranks, streams)?);
+    groups.iter_mut().for_each(|group| group.ranks_here = ranks);
     Ok(groups)
 }
 

@@ -7,8 +7,8 @@ use clap::Parser;
 
 use crate::cli::{Cli, TestFlags};
 use crate::error::{Context, Error, Kind, Result};
-use crate::test::{Background, Layout, Length, Pattern, Test, Wait, spelling};
-use crate::units::{Sizes, size_label};
+use crate::test::{Background, Layout, Length, Pattern, Test, Wait};
+use crate::units::Sizes;
 
 const SWEEP_TIME: Duration = Duration::from_millis(250);
 const MAX_WARM_UP: u64 = 10_000;
@@ -72,13 +72,8 @@ fn expand(flags: &TestFlags, name: Option<&str>, ranks: usize) -> Result<Vec<Tes
     let mut tests = Vec::new();
     for pattern in patterns {
         for parts in &sizes {
-            let mut test = Test { mix_from, ..flags.test(pattern, parts, is_sweep) };
-            test.name = if is_sweep {
-                let stem = name.map_or_else(|| spelling(pattern), str::to_owned);
-                Some(format!("{stem} {}", size_label(test.size)))
-            } else {
-                name.map(str::to_owned)
-            };
+            let name = name.map(str::to_owned);
+            let test = Test { name, mix_from, ..flags.test(pattern, parts, is_sweep) };
             test.check(ranks)?;
             tests.push(test);
         }
@@ -101,6 +96,7 @@ impl TestFlags {
             given => given,
         };
         let warm_up = match self.warm_up {
+            _ if pattern == Pattern::Connect => Length { iterations: Some(0), time },
             Some(count) => Length { iterations: Some(count), time },
             None => Length {
                 iterations: Some(iterations.map_or(MAX_WARM_UP, |all| MAX_WARM_UP.min(all / 10))),
@@ -109,6 +105,7 @@ impl TestFlags {
         };
         Test {
             name: None,
+            is_in_sweep: is_sweep,
             pattern,
             transport: self.transport,
             device: self.device.clone(),

@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Kind, Result};
+use crate::units::size_label;
 
 const MAX_SIZE: usize = 1 << 30;
 const MAX_PARTS: usize = 1024;
@@ -96,8 +97,9 @@ pub struct Length {
 /// Everything that the ranks must agree on. The flags of the same names explain the fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Test {
-    /// From a batch file or a sweep.
+    /// From a batch file.
     pub name: Option<String>,
+    pub is_in_sweep: bool,
     #[serde(rename = "test")]
     pub pattern: Pattern,
     pub transport: Option<Transport>,
@@ -141,6 +143,10 @@ impl Pattern {
         matches!(self, Self::AmLat | Self::AmBw | Self::Incast | Self::Alltoall)
     }
 
+    pub fn is_get(self) -> bool {
+        matches!(self, Self::Get | Self::GetBw)
+    }
+
     pub fn is_atomic(self) -> bool {
         matches!(self, Self::AddMr | Self::Fadd | Self::Swap | Self::Cswap)
     }
@@ -157,6 +163,15 @@ impl Pattern {
 }
 
 impl Test {
+    /// What its rows are called in a sweep, which gives one name to many sizes.
+    pub fn label(&self) -> String {
+        format!("{} {}", self.series(), size_label(self.size))
+    }
+
+    pub fn series(&self) -> String {
+        self.name.clone().unwrap_or_else(|| spelling(self.pattern))
+    }
+
     /// Whether rank `from` starts operations towards rank `to`. Rank 0 always starts some.
     pub fn sends(&self, from: usize, to: usize, ranks: usize) -> bool {
         match self.pattern {
@@ -188,7 +203,7 @@ impl Test {
             Pattern::Connect => self.length.iterations.unwrap_or(u64::MAX),
             _ => self.eps as u64,
         };
-        let gets = matches!(self.pattern, Pattern::Get | Pattern::GetBw) && self.bidirectional;
+        let gets = self.pattern.is_get() && self.bidirectional;
         let copies = 2 + self.keep as u64 + if gets { self.outstanding(0) } else { 0 };
         (copies * self.extent() as u64).saturating_add(eps.saturating_mul(BYTES_PER_EP))
     }
@@ -256,6 +271,14 @@ impl Test {
             (!pattern.is_atomic() || self.layout == Layout::Short, "atomics take only -D short"),
             (!self.bidirectional || !is_one_way, "--bidirectional does not apply to this test"),
             (self.eps == 1 || !is_single, "--eps does not apply to this test"),
+            (
+                self.eps == 1 || !self.verify || pattern.is_message(),
+                "--verify on a one-sided test needs --eps 1",
+            ),
+            (
+                pattern != Pattern::Connect || self.gap.is_none(),
+                "--gap does not apply to this test",
+            ),
             (self.stride == 0 || is_gathered, "-i needs -D shortiov"),
             (
                 !self.passive_responder || has_target && self.background == Background::Thread,

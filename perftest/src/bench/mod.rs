@@ -1,10 +1,12 @@
 //! Runs one test on one rank: connect, warm up, measure, and gather the results.
 
+mod connect;
 mod messages;
 mod meter;
 mod outcome;
 mod payload;
 mod poller;
+mod remote;
 
 use std::time::Instant;
 
@@ -19,12 +21,14 @@ pub use payload::mean_size;
 use crate::error::{Kind, Result};
 use crate::group::{Group, nap};
 use crate::output::Output;
-use crate::test::{Layout, Length, Test};
+use crate::test::{Layout, Length, Pattern, Test};
+use connect::Connect;
 use messages::Messages;
 use meter::Meter;
-use outcome::{Counts, Share};
-use payload::{Bcopy, Form, Short, ShortIov, Zcopy};
+use outcome::{Counts, Lifecycle, Share};
+use payload::{Bcopy, Form, Payload, Short, ShortIov, Zcopy};
 use poller::{Poller, Workload};
+use remote::{Exposed, Remote};
 
 /// A rank's endpoints.
 struct Wiring {
@@ -57,11 +61,11 @@ pub fn run(
     let poller = Poller::new(iface, group.alarm(), test.wait);
     let mut run = Run { test, group, poller, output, open_seconds };
     match (test.pattern, test.layout) {
-        // OTHERS
-        (_, Layout::Short) => run.messages::<Short>(),
+        (Pattern::Connect, _) => run.connect(),
+        (_, Layout::Short) => run.transfer::<Short>(),
         (_, Layout::Shortiov) => run.messages::<ShortIov>(),
-        (_, Layout::Bcopy) => run.messages::<Bcopy>(),
-        (_, Layout::Zcopy) => run.messages::<Zcopy>(),
+        (_, Layout::Bcopy) => run.transfer::<Bcopy>(),
+        (_, Layout::Zcopy) => run.transfer::<Zcopy>(),
     }
 }
 
@@ -84,6 +88,35 @@ fn check_link(test: &Test, group: &Group, iface: &Iface) -> Result<()> {
 }
 
 impl Run<'_, '_> {
+    fn connect(&mut self) -> Result<Outcome> {
+        let addresses = self.group.gather(self.poller.iface.address(), nap)?;
+        let mut workload = Connect::new(addresses[self.group.partner()], self.test.outstanding(0));
+        let outcome = self.measure(&mut workload)?;
+        let closing = workload.close(&mut self.poller)?;
+        self.gather((), &mut workload)?;
+        self.group.gather((), nap)?;
+        let eps = outcome.tallies[0].iterations as f64;
+        let lifecycle = Lifecycle {
+            bytes_per_ep: workload.grown_bytes as f64 / eps / self.group.ranks_here as f64,
+            close_us_per_ep: closing.as_secs_f64() * 1e6 / eps,
+        };
+        Ok(Outcome { lifecycle: Some(lifecycle), ..outcome })
+    }
+
+    fn transfer<F: Form>(&mut self) -> Result<Outcome> {
+        if self.test.pattern.is_message() { self.messages::<F>() } else { self.remote::<F>() }
+    }
+
+    fn remote<F: Form>(&mut self) -> Result<Outcome> {
+        let (test, wiring) = (self.test, self.wire()?);
+        let iface = &mut self.poller.iface;
+        let payload = Payload::new(test, &mut iface.tx())?;
+        let own = Exposed::new(test, &payload, &mut iface.tx())?;
+        let theirs = self.group.gather(own.key, nap)?[self.group.partner()];
+        let mut workload = Remote::<F>::new(test, iface, wiring, payload, (own, theirs));
+        self.measure(&mut workload)
+    }
+
     fn messages<F: Form>(&mut self) -> Result<Outcome> {
         let (test, wiring) = (self.test, self.wire()?);
         let iface = &mut self.poller.iface;
@@ -142,9 +175,9 @@ impl Run<'_, '_> {
         let (tally, distribution) = self.phase(workload, self.test.length, output)?;
         let operations = self.gather(warm_up.iterations + tally.iterations, workload)?;
         let counts = Counts::of(&mut self.poller.iface).since(&before);
-        let partner = (self.group.rank + self.group.ranks / 2) % self.group.ranks;
-        workload.audit(&mut self.poller.iface, operations[partner])?;
-        // No progress from here on: the first rank to leave resets the others' endpoints.
+
+        workload.audit(&mut self.poller.iface, operations[self.group.partner()])?;
+        // Without progress, since the first rank to leave resets the others' endpoints.
         let shares = self.group.gather(Share { tally, distribution, counts }, nap)?;
         Ok(Outcome::new(shares, &self.poller.iface, self.open_seconds))
     }

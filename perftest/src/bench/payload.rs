@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use uct_ib_ud::{AmId, Buf, Ep, Notify, SendError, Tx};
+use uct_ib_ud::{AmId, Buf, Ep, Notify, Place, SendError, Tx};
 
 use crate::error::{Kind, Result};
 use crate::test::{Layout, Test};
@@ -39,7 +39,10 @@ impl Payload {
         let step = if test.size <= 256 { 8 } else { 64 };
         let mut bytes = vec![0; count * step + test.extent()].into_boxed_slice();
         fastrand::Rng::with_seed(1).fill(&mut bytes);
-        (0..count).for_each(|number| bytes[number * step] = number as u8);
+        // The last byte counts too, for a rank that watches its memory for the end of a put.
+        for offset in [test.size - 1, 0] {
+            (0..count).for_each(|number| bytes[number * step + offset] = number as u8);
+        }
         let mut registered = Buf::default();
         if test.layout == Layout::Zcopy {
             let mut region = tx.alloc(bytes.len())?;
@@ -85,7 +88,7 @@ impl Payload {
 
     /// Those bytes without the first `skip`, in registered memory.
     #[inline]
-    pub fn buf(&self, number: u64, skip: usize, len: usize) -> Buf {
+    fn buf(&self, number: u64, skip: usize, len: usize) -> Buf {
         let start = self.start(number);
         self.registered.slice(start + skip..start + len)
     }
@@ -154,6 +157,19 @@ pub trait Form {
     const COMPLETES: bool = false;
 
     fn send(tx: &mut Tx<'_>, payload: &Payload, message: Outgoing) -> Result<(), SendError>;
+
+    /// Puts the whole of message `number`.
+    #[inline(always)]
+    fn put(
+        tx: &mut Tx<'_>,
+        payload: &Payload,
+        ep: Ep,
+        to: Place,
+        number: u64,
+        notify: Notify,
+    ) -> Result<(), SendError> {
+        tx.put_short(ep, to, payload.bytes(number, payload.size), notify)
+    }
 }
 
 pub struct Short;
@@ -183,6 +199,19 @@ impl Form for Bcopy {
         let bytes = payload.bytes(message.number, message.len);
         tx.am_bcopy(message.ep, message.id, bytes.len(), |out| out.copy_from_slice(bytes))
     }
+
+    #[inline(always)]
+    fn put(
+        tx: &mut Tx<'_>,
+        payload: &Payload,
+        ep: Ep,
+        to: Place,
+        number: u64,
+        notify: Notify,
+    ) -> Result<(), SendError> {
+        let bytes = payload.bytes(number, payload.size);
+        tx.put_bcopy(ep, to, bytes.len(), |out| out.copy_from_slice(bytes), notify)
+    }
 }
 
 impl Form for Zcopy {
@@ -194,5 +223,18 @@ impl Form for Zcopy {
         let header = payload.bytes(number, payload.header.min(len));
         let rest = payload.buf(number, header.len(), len);
         tx.am_zcopy(ep, id, header, rest, notify).map_err(|(error, _)| error)
+    }
+
+    #[inline(always)]
+    fn put(
+        tx: &mut Tx<'_>,
+        payload: &Payload,
+        ep: Ep,
+        to: Place,
+        number: u64,
+        notify: Notify,
+    ) -> Result<(), SendError> {
+        tx.put_zcopy(ep, to, payload.buf(number, 0, payload.size), notify)
+            .map_err(|(error, _)| error)
     }
 }

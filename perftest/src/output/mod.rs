@@ -1,6 +1,7 @@
 //! What rank 0 shows: rows as they come, a progress bar, and a plot at the end.
 
 mod json;
+mod plot;
 mod row;
 mod table;
 
@@ -12,7 +13,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::bench::{Distribution, Outcome, Tally};
 use crate::cli::{Cli, OutputFlags};
 use crate::error::{Context, Kind, Result, printable};
-use crate::test::{Pattern, Test, spelling};
+use crate::test::{Pattern, Test};
 use row::Row;
 use table::Table;
 
@@ -40,7 +41,12 @@ pub fn print(line: impl Display) -> Result<()> {
 impl<'a> Output<'a> {
     pub fn new(cli: &'a Cli, tests: &[Test]) -> Result<Self> {
         let flags = &cli.output;
-        let is_sweep = cli.batch.is_none() && tests.len() > 1;
+        if let Some(path) = &flags.plot {
+            // Better to learn now than after the run that it cannot be written.
+            let file = std::fs::File::options().append(true).create(true).open(path);
+            file.context(Kind::System, format_args!("cannot write {}", path.display()))?;
+        }
+        let is_sweep = tests.iter().any(|test| test.is_in_sweep);
         let is_watched = !flags.csv && io::stdout().is_terminal();
         let batch = cli.batch.as_ref().and_then(|path| path.file_name());
         let table = Table {
@@ -81,9 +87,7 @@ impl<'a> Output<'a> {
                 test.length.iterations.map_or(0.0, |all| tally.iterations as f64 / all as f64);
             let by_time = test.length.time.map_or(0.0, |all| tally.seconds / all.as_secs_f64());
             let tests_done = self.results.len() as f64 + by_count.max(by_time).min(1.0);
-            self.bar.set_message(
-                test.name.as_deref().map_or_else(|| spelling(test.pattern), printable),
-            );
+            self.bar.set_message(printable(&test.label()));
             self.bar.set_position((tests_done * BAR_STEPS as f64) as u64);
         }
         // With other senders, rank 0's own figures would mislead.
@@ -122,7 +126,10 @@ impl<'a> Output<'a> {
 
     pub fn finish(&mut self) -> Result<()> {
         self.bar.finish_and_clear();
-        Ok(())
+        let Some(path) = &self.flags.plot else { return Ok(()) };
+        let svg = plot::svg(&self.results).context(Kind::System, "cannot draw the plot")?;
+        std::fs::write(path, svg)
+            .context(Kind::System, format_args!("cannot write {}", path.display()))
     }
 
     fn print_row(&mut self, test: &Test, stage: &str, row: &Row) -> Result<()> {
@@ -132,7 +139,8 @@ impl<'a> Output<'a> {
             self.print(self.table.header(if self.is_final_only { "Test" } else { "Stage" }, time))?;
         }
         if self.is_final_only || is_csv {
-            return self.print(self.table.row(test.name.as_deref().unwrap_or(""), row));
+            let label = if test.is_in_sweep { Some(test.label()) } else { test.name.clone() };
+            return self.print(self.table.row(&label.unwrap_or_default(), row));
         }
         if let Some(name) = test.name.as_deref().filter(|_| self.last_row.is_none()) {
             self.print(self.table.divider(name))?;
