@@ -57,11 +57,15 @@ impl Conn<'_> {
         let now = self.common.ticker.read();
         self.active.status.timed = None;
         // After a probe, the answer may be the probe's. Then it only shows that we wait too little.
-        let peer_was_late =
-            peer_was_late || self.active.status.probe.is_some_and(|probe| probe >= timed.serial);
+        let was_probed = self.active.status.probe.is_some_and(|probe| probe >= timed.serial);
         let was_known = self.peer.rtt.is_known();
-        self.peer.rtt.add_sample(now - timed.sent);
-        if !peer_was_late && !self.common.is_late {
+        let mut sample = now - timed.sent;
+        if was_probed && was_known {
+            // Or each wait would lengthen the next, without end.
+            sample = sample.min(self.common.params.timing.tick.max(4 * self.peer.rtt.least()));
+        }
+        self.peer.rtt.add_sample(sample);
+        if !peer_was_late && !was_probed && !self.common.is_late {
             self.peer.congestion.on_sample(
                 now,
                 now - timed.sent,

@@ -89,6 +89,8 @@ impl Conn<'_> {
     fn block(&mut self) -> Blocked {
         if !std::mem::replace(&mut self.active.status.is_blocked, true)
             && self.active.status.alarm == Alarm::Far
+            // Each answer to a probe leads here, and must not undo the backoff.
+            && self.active.status.watchdog.probes() == 0
         {
             self.want_alarm();
         }
