@@ -1,0 +1,7 @@
+//! The async API, on each link, executor and driver.
+
+mod connections;
+mod lifetimes;
+mod messages;
+mod remote;
+mod rig;
