@@ -238,3 +238,36 @@ impl Form for Zcopy {
             .map_err(|(error, _)| error)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use uct_ib_ud::{Iface, LinkChoice, Settings};
+
+    use super::*;
+    use crate::cli::Cli;
+
+    #[test]
+    fn verify_notices_any_byte_the_length_and_the_order() {
+        let cli = Cli::parse_from("ud_perftest -t am_bw -s 300 --verify".split(' '));
+        let mut settings = Settings::default();
+        (settings.link, settings.net_devices) = (LinkChoice::Udp, vec!["lo".into()]);
+        let mut iface = Iface::open(&settings).unwrap();
+        let payload =
+            Payload::new(&crate::plan::tests(&cli, 2).unwrap()[0], &mut iface.tx()).unwrap();
+        let message = payload.bytes(7, 300);
+        assert_eq!(message[0], 7);
+        payload.verify(7, 300, message).unwrap();
+        for at in 0..300 {
+            let mut changed = message.to_vec();
+            changed[at] ^= 1;
+            let error = payload.verify(7, 300, &changed).unwrap_err();
+            assert!(error.to_string().ends_with(&format!("from byte {at}")), "{error}");
+        }
+        for (number, data) in
+            [(8, message), (7 + 256, message), (7, &message[..299]), (7, payload.bytes(7, 301))]
+        {
+            assert_eq!(payload.verify(number, 300, data).unwrap_err().kind(), Kind::Corrupt);
+        }
+    }
+}
