@@ -8,7 +8,8 @@
 //!   it for part of the path, learns better.
 //! - The target falls as the window grows. So the largest flows give way first, and a crowd of
 //!   small ones is allowed the longer queue that it cannot avoid.
-//! - Only heavy loss counts as congestion: a queue too short to show as delay is overflowing.
+//! - Loss beside a queue makes the same cut, which costs nothing if the loss was random. Without
+//!   one, only heavy loss counts: a queue too short to show as delay is overflowing.
 
 use std::time::Duration;
 
@@ -28,6 +29,8 @@ const DRAIN: f32 = 0.85;
 const FEW: u32 = 4;
 /// Round trips over the target with the least window, after which the path itself must be longer.
 const PATIENCE: u16 = 1024;
+/// Any loss is congestion when the bare path is less than this share of the round trip.
+const LONG_QUEUE: f32 = 0.5;
 /// Loss beyond this share is congestion if there is any queue.
 const LIGHT_LOSS: f32 = 0.025;
 /// Loss beyond this share is congestion even without delay.
@@ -38,7 +41,7 @@ const LOSS_CUT: f32 = 0.7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
-    /// Doubling each round trip, until the first sign of a queue.
+    /// Doubling each round trip, until the first sign of a queue or a loss.
     Opening,
     /// The queue is empty, so there is bandwidth to find quickly.
     Clear,
@@ -183,7 +186,10 @@ impl Congestion {
     /// `count` datagrams, which are no longer in flight, have not arrived.
     pub fn on_lost(&mut self, now: Time, count: u32, rtt: &Rtt) {
         self.loss_rate = (self.loss_rate + count as f32 / self.loss_memory()).min(1.0);
-        if self.phase == Phase::Over || (self.loss_rate > LIGHT_LOSS && self.relief < DRAIN) {
+        if self.phase == Phase::Opening {
+            self.phase = Phase::Clear;
+        }
+        if self.relief < LONG_QUEUE || (self.relief < DRAIN && self.loss_rate > LIGHT_LOSS) {
             self.drain(now);
         } else if self.loss_rate > HEAVY_LOSS {
             self.cut_for_loss(now, rtt, LOSS_CUT.min(1.0 - count as f32 / self.window).max(0.25));
@@ -213,9 +219,6 @@ impl Congestion {
             let used = if self.filled { self.window } else { self.in_flight as f32 };
             self.resize((used * DRAIN * self.relief).max(LEAST));
             (self.relief, self.round_start) = (1.0, now);
-            if self.phase == Phase::Opening {
-                self.phase = Phase::Clear;
-            }
         }
     }
 
