@@ -4,15 +4,17 @@
 //! sleeps on its descriptor would. So a wake-up that the library forgets to ask for is a hang here.
 
 mod app;
+mod population;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use uct_ib_ud::sim::{Config, Network, NodeId, Time};
-use uct_ib_ud::{Ep, Iface, Interest, Settings, Tx};
+use uct_ib_ud::{Ep, Iface, Interest, Settings, Tx, Usage};
 
 pub use app::{App, ENDLESS, NOTE};
+pub use population::Population;
 
 /// A microsecond.
 pub const US: Duration = Duration::from_micros(1);
@@ -118,6 +120,11 @@ impl Cluster {
         &mut self.node(id).app
     }
 
+    /// What the node's iface holds. Asking does not wake it.
+    pub fn usage(&mut self, id: NodeId) -> Usage {
+        self.node(id).iface.as_mut().expect("a live node").tx().usage()
+    }
+
     /// How often the node has been woken.
     pub fn runs(&mut self, id: NodeId) -> u64 {
         self.node(id).runs
@@ -149,6 +156,8 @@ impl Cluster {
     }
 
     /// Runs until `is_done`, and returns how long that took. Panics if it takes beyond `limit`.
+    ///
+    /// `is_done` must not wake a node, or time would stand still.
     #[track_caller]
     pub fn run_until(
         &mut self,
