@@ -109,7 +109,9 @@ impl Engine {
     pub fn ep_address(&mut self, handle: Ep) -> Result<EpAddress, Error> {
         let id = self.find_live(handle).map_err(|_| Error::Usage("the endpoint is closed"))?;
         let (ep, params) = (&mut self.eps[id.index()].core, &self.common.params);
-        ep.marks.set(Marks::KNOWN, true);
+        if !matches!(ep.state, State::Ended(_)) {
+            ep.marks.set(Marks::KNOWN, true);
+        }
         let offer = (!ep.is_stock()).then(|| params.offer(ep.local_tag, Tag::default()));
         Ok(EpAddress { iface: params.link.address, ep: id, offer })
     }
@@ -282,8 +284,11 @@ impl Engine {
                 self.peers[peer].has_stock_connections = true;
             }
         }
-        if !is_live {
+        if !is_live && self.ep(id).is_stock() {
             return self.answer_for_ended(id);
+        } else if !is_live {
+            // Now that it has a peer, only its farewells will free it.
+            return self.say_farewell(id, 0);
         }
         if is_for_service && self.ep(id).is_stock() {
             self.fail(id, Failure::Unsupported);
