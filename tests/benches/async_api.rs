@@ -6,7 +6,8 @@
 //! ```
 //!
 //! The client and the server are two processes, each on a core of its own. The two sides of a
-//! row take turns, and each figure is the median of five rounds.
+//! row take turns, and each figure is the median of five rounds. The async server has no task to
+//! wake for a put, a get or an atomic, so once it sleeps they are served by background progress.
 
 #[path = "async_api/asynchronous.rs"]
 mod asynchronous;
@@ -107,7 +108,7 @@ fn rows() -> Vec<(Work, Api, Api)> {
     ];
     let single = small.into_iter().chain(large).chain(others);
     rows.extend(single.map(|work| (work, Api::Single, Api::Polling)));
-    rows.extend([64, 1].map(|depth| (Work::Rpc(depth), Api::Single, Api::Tcp)));
+    rows.extend([64, 8, 1].map(|depth| (Work::Rpc(depth), Api::Single, Api::Tcp)));
     rows
 }
 

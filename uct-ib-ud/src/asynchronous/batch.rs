@@ -98,6 +98,10 @@ impl Batch {
         (self.start, self.len, self.payload) = (0, 0, 0);
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.bytes.capacity() + self.runs.capacity() * size_of::<Run>()
+    }
+
     #[inline]
     pub(super) fn weight(&self) -> usize {
         self.payload + MESSAGE_WEIGHT * self.len

@@ -12,7 +12,8 @@ use super::batch::{MAX_COPIED, Received};
 use super::ep::{AsyncEp, try_close};
 use super::error::{AsyncError, Result};
 use super::shared::Return;
-use super::state::{State, Topic};
+use super::sleepers::Topic;
+use super::state::State;
 use super::wait::Waiter;
 use crate::{AmId, Buf, Notify, SendError, Tx};
 

@@ -7,7 +7,8 @@ use std::task::Poll;
 use super::batch::{Batch, Received};
 use super::error::{AsyncError, Result};
 use super::shared::{Handle, Return};
-use super::state::{Closing, State, Topic};
+use super::sleepers::Topic;
+use super::state::{Closing, State};
 use super::wait::{ready_if, wait};
 use crate::{AmId, Buf, Ep, EpInfo, Flush, Operation, SendError, Tx};
 
@@ -64,7 +65,12 @@ impl AsyncEp {
         mut call: impl FnMut(&mut Tx<'_>, Ep) -> std::result::Result<T, SendError>,
     ) -> impl Future<Output = Result<T>> {
         let (key, ep) = (self.key(), self.id());
-        wait(self.handle(), Topic::Writable(key), move |tx, state| state.sent(key, call(tx, ep)))
+        wait(
+            self.handle(),
+            Topic::Writable(key),
+            #[inline(always)]
+            move |tx, state| state.sent(key, call(tx, ep)),
+        )
     }
 
     /// Tells this endpoint from the others of its iface.
@@ -81,7 +87,10 @@ impl AsyncEp {
     /// Sends a copy of `data`, once there is room. If the future is dropped, nothing was sent.
     #[inline(always)]
     pub fn send(&self, id: AmId, data: &[u8]) -> impl Future<Output = Result<()>> {
-        self.when_writable(move |tx, ep| tx.am_short(ep, id, data))
+        self.when_writable(
+            #[inline(always)]
+            move |tx, ep| tx.am_short(ep, id, data),
+        )
     }
 
     /// Sends a copy of `parts` as one message, like [`send`](Self::send).
@@ -128,7 +137,12 @@ impl AsyncEp {
     #[inline(always)]
     pub fn recv(&self) -> impl Future<Output = Result<Option<Received>>> {
         let key = self.key();
-        wait(self.handle(), Topic::Readable(key), move |tx, state| state.pop(tx, key))
+        wait(
+            self.handle(),
+            Topic::Readable(key),
+            #[inline(always)]
+            move |tx, state| state.pop(tx, key),
+        )
     }
 
     /// Replaces the contents of `batch` with every message that has arrived, waiting for one if

@@ -7,7 +7,7 @@ use super::Options;
 use super::ep::AsyncEp;
 use super::error::{AsyncError, Result};
 use super::shared::Handle;
-use super::state::Topic;
+use super::sleepers::Topic;
 use super::wait::{ready_if, wait};
 use crate::{
     Buf, Capabilities, Counters, DeviceEvent, Ep, EpAddress, Error, Iface, IfaceAddress, PathIndex,

@@ -10,7 +10,8 @@ use super::ep::AsyncEp;
 use super::error::{AsyncError, Result};
 use super::iface::AsyncIface;
 use super::shared::{Handle, Return};
-use super::state::{ListenerState, Topic};
+use super::sleepers::Topic;
+use super::state::ListenerState;
 use super::wait::{ready_if, wait};
 use crate::{Buf, ConnectionRequest, IfaceAddress, Listen, ServiceId};
 

@@ -40,6 +40,7 @@ mod iface;
 mod listener;
 mod remote;
 mod shared;
+mod sleepers;
 mod state;
 mod wait;
 

@@ -10,7 +10,8 @@ use super::ep::AsyncEp;
 use super::error::{AsyncError, Result};
 use super::iface::AsyncIface;
 use super::shared::{Handle, Return};
-use super::state::{Op, State, Topic};
+use super::sleepers::Topic;
+use super::state::{Op, State};
 use super::wait::{Waiter, ready_if, wait};
 use crate::{
     AtomicOp, AtomicRegion, Buf, Count, Counter, Ep, Error, Notify, Operation, Place, Region,

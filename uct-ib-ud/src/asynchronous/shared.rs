@@ -18,7 +18,8 @@ use uct_core::StandIn;
 
 use super::Options;
 use super::error::{AsyncError, Result};
-use super::state::{State, Topic};
+use super::sleepers::Topic;
+use super::state::State;
 use crate::{AmId, Buf, Capabilities, Counter, Iface, IfaceAddress, Interest, RemoteKey, Tx};
 
 /// Progress calls that the stand-in makes before the driver's other sources have their turn.

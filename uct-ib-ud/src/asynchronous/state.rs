@@ -1,9 +1,9 @@
 //! The queues behind the handles, and the handler that fills them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use hashbrown::HashMap;
 use slab::Slab;
@@ -11,6 +11,7 @@ use slab::Slab;
 use super::Options;
 use super::batch::{Batch, MAX_COPIED, Received};
 use super::error::{AsyncError, Result};
+use super::sleepers::{Sleepers, Topic};
 use crate::{
     AmId, Buf, ConnectionRequest, DeviceEvent, Done, Ep, Event, Failure, Flush, Handler, Listen,
     Message, Notify, Pending, SendError, ServiceId, Token, Tx,
@@ -19,59 +20,8 @@ use crate::{
 /// Sets our tokens apart from those of operations that began before the iface became async.
 const OUR_TOKEN: u64 = 0xA57C << 48;
 const MOST_SPARE_QUEUES: usize = 16;
+const LARGEST_SPARE_QUEUE: usize = 4 << 20;
 const MOST_DEVICE_EVENTS: usize = 256;
-
-/// What a task sleeps on. The numbers are keys in the tables of [`State`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Topic {
-    Readable(usize),
-    Writable(usize),
-    /// The endpoint has connected, ended or finished closing.
-    Phase(usize),
-    Done(usize),
-    Request(usize),
-    Unclaimed,
-    Counters,
-    Device,
-    AllClosed,
-}
-
-#[derive(Default)]
-pub(super) struct Sleepers {
-    wakers: BTreeMap<(Topic, u64), Waker>,
-    tickets: u64,
-    /// To be woken once the lock is released.
-    pub woken: Vec<Waker>,
-}
-
-impl Sleepers {
-    pub fn is_empty(&self) -> bool {
-        self.wakers.is_empty()
-    }
-
-    pub fn insert(&mut self, topic: Topic, waker: &Waker) -> (Topic, u64) {
-        self.tickets += 1;
-        self.wakers.insert((topic, self.tickets), waker.clone());
-        (topic, self.tickets)
-    }
-
-    /// False if the sleeper has been woken.
-    pub fn remove(&mut self, ticket: (Topic, u64)) -> bool {
-        self.wakers.remove(&ticket).is_some()
-    }
-
-    #[inline]
-    pub fn wake(&mut self, topic: Topic) {
-        if !self.wakers.is_empty() {
-            let waiting = self.wakers.extract_if((topic, 0)..=(topic, u64::MAX), |_, _| true);
-            self.woken.extend(waiting.map(|(_, waker)| waker));
-        }
-    }
-
-    pub fn wake_all(&mut self) {
-        self.woken.extend(mem::take(&mut self.wakers).into_values());
-    }
-}
 
 pub(super) enum Closing {
     NotBegun,
@@ -351,6 +301,7 @@ impl State {
         let state = &mut self.eps[key];
         if let Some(mut queue) = state.queue.take_if(|queue| queue.is_empty())
             && self.spare_queues.len() < MOST_SPARE_QUEUES
+            && queue.capacity() <= LARGEST_SPARE_QUEUE
         {
             queue.clear();
             self.spare_queues.push(queue);

@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use super::error::{AsyncError, Result};
 use super::shared::{Core, Return, Shared};
-use super::state::{State, Topic};
+use super::sleepers::Topic;
+use super::state::State;
 use crate::Tx;
 
 /// Progress calls after which a task yields, even if it would never have to wait.
@@ -53,6 +54,7 @@ impl Waiter {
         let mut core = shared.lock();
         let outcome = try_once(&mut core, topic, attempt);
         if outcome.is_pending() {
+            std::hint::cold_path();
             return self.poll_with_progress(shared, core, cx, topic, attempt);
         }
         if !matches!(self, Self::Idle) {
