@@ -10,6 +10,7 @@ mod remote;
 
 use std::time::Instant;
 
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uct_ib_ud::{Ep, EpAddress, Iface};
@@ -18,7 +19,7 @@ pub use meter::{Distribution, Tally};
 pub use outcome::Outcome;
 pub use payload::mean_size;
 
-use crate::error::{Kind, Result};
+use crate::error::{Context, Kind, Result};
 use crate::group::{Group, nap};
 use crate::output::Output;
 use crate::test::{Layout, Length, Pattern, Test};
@@ -58,7 +59,7 @@ pub fn run(
     iface.enable_progress();
     let open_seconds = start.elapsed().as_secs_f64();
     check_link(test, group, &iface)?;
-    let poller = Poller::new(iface, group.alarm(), test.wait);
+    let poller = Poller::new(iface, group.alarm(), test.wait, shares_cpu(group)?);
     let mut run = Run { test, group, poller, output, open_seconds };
     match (test.pattern, test.layout) {
         (Pattern::Connect, _) => run.connect(),
@@ -67,6 +68,17 @@ pub fn run(
         (_, Layout::Bcopy) => run.transfer::<Bcopy>(),
         (_, Layout::Zcopy) => run.transfer::<Zcopy>(),
     }
+}
+
+/// Whether another rank may need a CPU that this one polls on.
+fn shares_cpu(group: &Group) -> Result<bool> {
+    let set = sched_getaffinity(None).context(Kind::System, "sched_getaffinity")?;
+    let own = (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu));
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let mut others = group.gather((host.clone(), own.collect::<Vec<_>>()), nap)?;
+    others.swap_remove(group.rank);
+    let mut cpus = others.iter().filter(|(other, _)| *other == host).flat_map(|(_, cpus)| cpus);
+    Ok(cpus.any(|&cpu| cpu < CpuSet::MAX_CPU && set.is_set(cpu)))
 }
 
 /// Checks that all ranks have the same kind of link, and that it takes the test's messages.

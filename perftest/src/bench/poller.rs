@@ -34,14 +34,15 @@ pub struct Poller {
     pub iface: Iface,
     alarm: Alarm,
     wait: Wait,
+    shares_cpu: bool,
     patience: u32,
     spins: u32,
 }
 
 impl Poller {
-    pub fn new(iface: Iface, alarm: Alarm, wait: Wait) -> Self {
+    pub fn new(iface: Iface, alarm: Alarm, wait: Wait, shares_cpu: bool) -> Self {
         let patience = if wait == Wait::Sleep { 1 } else { SPINS };
-        Self { iface, alarm, wait, patience, spins: 0 }
+        Self { iface, alarm, wait, shares_cpu, patience, spins: 0 }
     }
 
     /// One progress call. Returns whether it has been quiet for a while.
@@ -59,10 +60,10 @@ impl Poller {
         self.poll(workload).map(drop)
     }
 
-    /// Answers peers until they pause.
+    /// Answers peers until they pause, or the alarm is raised.
     #[inline(never)]
     pub fn serve(&mut self, workload: &mut impl Workload) -> Result<()> {
-        while !self.poll(workload)? {}
+        while !self.poll(workload)? && self.alarm.get().is_none() {}
         Ok(())
     }
 
@@ -72,9 +73,9 @@ impl Poller {
         if let Some(error) = self.alarm.get() {
             return Err(error.clone());
         }
-        if self.wait == Wait::Poll {
+        if self.wait == Wait::Poll && self.shares_cpu {
             thread::yield_now();
-        } else if self.iface.arm(Interest::Both).is_ok() {
+        } else if self.wait == Wait::Sleep && self.iface.arm(Interest::Both).is_ok() {
             // An interrupted sleep is only a short one.
             let _ = poll(&mut [PollFd::new(&self.iface, PollFlags::IN)], Some(&LONGEST_SLEEP));
         }
