@@ -41,6 +41,5 @@ pub fn through_an_extended_peer(ucx: Program) {
     let add = tx.atomic(stock, place, Width::U64, AtomicOp::Add(1), Notify::NONE);
     assert_eq!(add, Err(SendError::Unsupported));
     assert!(matches!(tx.am_short(stock, ID, &[0; 5000]), Err(SendError::TooLarge { .. })));
-    drop(tx);
     world.run_until(|_| process.has_succeeded());
 }
