@@ -26,6 +26,9 @@ const CONTROL_RESERVE: usize = 16;
 pub(super) struct Outbox {
     pub link: Box<dyn Link>,
     pub pool: Pool,
+    /// For a transfer that its peer has begun to take in. Datagrams that wait for reassembly
+    /// space may hold every other buffer, and only the end of that transfer frees the space.
+    pub last_resort: Option<Skb>,
     staged: Box<[Outgoing]>,
     count: usize,
     /// How many of them the link has been offered, and has not taken.
@@ -48,6 +51,7 @@ impl Outbox {
         Self {
             link,
             pool,
+            last_resort: None,
             staged: vec![Outgoing::EMPTY; batch + CONTROL_RESERVE].into(),
             count: 0,
             refused: 0,
@@ -211,12 +215,20 @@ impl Outbox {
         self.staged[..self.count].rotate_left(taken);
     }
 
+    #[inline(always)]
+    fn put_back(&mut self, skb: Skb) {
+        match self.last_resort {
+            Some(_) => self.pool.put(skb),
+            None => self.last_resort = Some(skb),
+        }
+    }
+
     /// Frees a body that will not be sent again.
     #[inline(always)]
     pub fn retire(&mut self, body: Body) {
         match body.skb {
             Some(skb) if usize::from(body.len) <= SHORT_BODY || body.tail.len > 0 => {
-                self.pool.put(skb)
+                self.put_back(skb)
             }
             Some(skb) => self.skbs.push_back((self.payloads_end, skb)),
             None => {}
@@ -234,7 +246,7 @@ impl Outbox {
     pub fn settle(&mut self, mut report: impl FnMut(Completion, Result<u64, Failure>)) {
         let completed = self.link.completed();
         while let Some((_, skb)) = self.skbs.pop_front_if(|(until, _)| *until <= completed) {
-            self.pool.put(skb);
+            self.put_back(skb);
         }
         while let Some((_, completion, result)) =
             self.completions.pop_front_if(|(until, ..)| *until <= completed)

@@ -101,9 +101,8 @@ impl Conn<'_> {
                 return Ok(Activity::Idle);
             }
             // A posted buffer, or a place in a queue, may last long.
-            let may_last =
-                !was_used && !(self.active.is_flushed() && self.active.posted.is_empty());
-            let wait = if may_last { self.common.params.timing.timeout / 4 } else { IDLE_GRACE };
+            let is_brief = was_used || (self.active.is_flushed() && self.active.posted.is_empty());
+            let wait = if is_brief { IDLE_GRACE } else { self.common.params.timing.timeout / 4 };
             self.active.status.watchdog.restart(wait);
             self.set_alarm(wait, Alarm::Far);
             return Ok(Activity::Busy);

@@ -158,15 +158,32 @@ impl Conn<'_> {
                     // What fits in one datagram is not split, so that it is delivered in place.
                     let is_whole = sent == 0 && most == left;
                     let wanted = head + if is_whole { left } else { most.min(LEAST_PIECE) };
+                    let is_last_resort = transfer.sent.is_some() && self.take_last_resort();
                     // Enough for a denial too, should the content be revoked.
                     self.make_room(wanted.max(Record::Reply(Ok(0)).head_len()))?;
                     let len = left.min(self.active.packer.room() - head);
-                    self.write_copy(&record, header, content, sent..sent + len).unwrap_or(left)
+                    let written = self.write_copy(&record, header, content, sent..sent + len);
+                    if is_last_resort {
+                        // What joined it might be refused, and would hold the buffer.
+                        self.active.packer.close();
+                    }
+                    written.unwrap_or(left)
                 }
             };
             transfer.sent = Some(sent + written);
         }
         Ok(())
+    }
+
+    /// With an empty window, the peer has accepted the transfer and will take the rest of it.
+    fn take_last_resort(&mut self) -> bool {
+        let (capacity, outbox) = (self.capacity(), &mut self.common.outbox);
+        let is_starved = self.active.window.is_empty()
+            && !self.active.packer.is_open()
+            && !self.active.packer.has_buffer()
+            && !outbox.pool.has_free();
+        let skb = outbox.last_resort.take_if(|_| is_starved);
+        skb.map(|skb| self.active.packer.start(Some(skb), capacity)).is_some()
     }
 
     fn write_in_place(

@@ -223,7 +223,8 @@ impl Engine {
         let is_repeat = ep.remote_id == request.ep
             && offer.map_or(ep.is_stock(), |offer| offer.tag == ep.remote_tag);
         match (ep.state, offer) {
-            (State::Ended(_), _) => return is_repeat,
+            // An extended peer that still asks has missed our reply, and would ignore a reset.
+            (State::Ended(_), _) => return is_repeat && offer.is_none(),
             (State::Requesting, None) => self.answer_stock(id, request.ep, 1),
             (State::Requesting, Some(offer)) => {
                 self.conn(id).send_extended_reply(request.ep, offer.tag)

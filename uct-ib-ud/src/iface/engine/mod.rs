@@ -111,7 +111,7 @@ impl Engine {
             active_eps: self.active.len(),
             half_open: self.half_open,
             peers: self.peers.len(),
-            send_buffers: outbox.pool.in_use(),
+            send_buffers: outbox.pool.in_use() - usize::from(outbox.last_resort.is_some()),
             receive_buffers: intake.pool.in_use(),
             pool_bytes: bytes(&outbox.pool) + bytes(&intake.pool),
             reassembly_bytes: intake.reassembly,
