@@ -123,6 +123,11 @@ impl Intake {
         self.has_relief = true;
     }
 
+    /// If so, all other large messages wait for its sender, which must be watched.
+    pub fn is_next_in_line(&self, ep: EpId) -> bool {
+        self.next_to_assemble == Some(ep)
+    }
+
     pub fn leave_line(&mut self, ep: EpId) {
         self.has_relief |= self.next_to_assemble.take_if(|next| *next == ep).is_some();
     }

@@ -38,6 +38,7 @@ impl Conn<'_> {
         match self.ep.state {
             State::Open => {
                 self.active.depends_on_peer()
+                    || self.common.intake.is_next_in_line(self.id)
                     || (self.active.status.is_blocked && self.ep.credit == Credit::BUSY)
             }
             State::Unconnected | State::Resolving | State::Ended(_) | State::Alias => false,
@@ -47,7 +48,8 @@ impl Conn<'_> {
 
     fn first_wait(&self) -> Duration {
         let timing = &self.common.params.timing;
-        let probe_wait = self.peer.rtt.probe_wait(timing);
+        // One round trip that spanned an outage must not put off probes beyond the timeout.
+        let probe_wait = self.peer.rtt.probe_wait(timing).min(timing.timeout / 8);
         if self.is_shaking_hands() {
             (2 * probe_wait).max(LEAST_HANDSHAKE_WAIT).min(probe_wait.max(timing.tick))
         } else if self.active.window.is_empty() && self.ep.credit != Credit::BUSY {

@@ -125,22 +125,24 @@ impl Engine {
         let header = &header;
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
-        // One that is still connecting cannot tell, and must not disown its own connection.
-        if ep.is_some_and(|ep| {
+        let is_connecting = ep.is_some_and(|ep| {
             matches!(ep.state, State::Unconnected | State::Requesting) && !ep.is_stock()
-        }) {
-            drops.no_endpoint += 1;
-            return false;
-        }
+        });
         let is_meant = |ep: &&EpCore| {
             ep.has_remote() && !ep.is_stock() && ep.state != State::Alias && ep.tag() == header.tag
         };
         let Some(ep) = ep.filter(is_meant) else {
-            *(if ep.is_some() { &mut drops.wrong_sender } else { &mut drops.no_endpoint }) += 1;
+            *(if ep.is_some() && !is_connecting {
+                &mut drops.wrong_sender
+            } else {
+                &mut drops.no_endpoint
+            }) += 1;
             if header.kind == Kind::Probe
                 && let Some(sender) = ReturnAddress::parse(datagram.body)
             {
-                self.disown(header, &sender, datagram.skb);
+                // One that is still connecting cannot tell, and must not disown its own connection.
+                let kind = if is_connecting { Kind::Gone } else { Kind::Unknown };
+                self.answer_stranger(kind, header, &sender, datagram.skb);
             }
             return false;
         };
@@ -151,7 +153,9 @@ impl Engine {
                 drops.no_endpoint += 1;
                 self.answer_for_ended(id);
             }
-            (Kind::Gone, _) | (_, State::Ended(_)) => {}
+            // The peer's iface is alive, so this endpoint's timeout would say nothing of others.
+            (Kind::Gone, _) => self.ep(id).marks.set(Marks::CONFIRMED, false),
+            (_, State::Ended(_)) => {}
             (kind, _) => {
                 if !ep.marks.has(Marks::CONFIRMED) {
                     self.confirm(id);

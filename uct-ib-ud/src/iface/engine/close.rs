@@ -276,19 +276,15 @@ impl Engine {
 
     /// Answers a probe for a connection that is not here, as after a restart.
     #[cold]
-    pub(super) fn disown(
+    pub(super) fn answer_stranger(
         &mut self,
+        kind: Kind,
         probe: &extended::Header,
         sender: &ReturnAddress,
         buffer: &[u8],
     ) {
         let Ok(peer) = self.open_peer(&sender.iface, sender.path, Some(buffer)) else { return };
-        let header = extended::Header {
-            kind: Kind::Unknown,
-            flags: Flags::default(),
-            to: sender.ep,
-            ..*probe
-        };
+        let header = extended::Header { kind, flags: Flags::default(), to: sender.ep, ..*probe };
         if self.peers[peer].route == RouteState::Ready {
             return self.send_bare(peer, &header.to_bytes());
         }
