@@ -1,40 +1,24 @@
 //! Once warm, no message allocates. A program of its own, because it replaces the allocator.
 
-#![allow(unsafe_code)]
+use std::alloc::System;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use uct_ib_ud::progress::ManualProgress;
 use uct_ib_ud::{Dialect, Ep, Iface, Message, SendError, Tx};
 use ud_tests::world::{ID, Link, World};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+fn allocations() -> usize {
+    ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations
+}
 
 const MESSAGES: usize = 10_000;
 
-/// The allocations of this thread while the messages go across.
+/// The allocations while the messages go across.
 fn stream([sender, receiver]: &mut [Iface; 2], ep: Ep, data: &[u8]) -> usize {
-    let (before, mut sent, mut received) = (ALLOCATIONS.get(), 0, 0);
+    let (before, mut sent, mut received) = (allocations(), 0, 0);
     for _ in 0..100_000_000 {
         for _ in 0..(MESSAGES - sent).min(32) {
             match sender.tx().am_short(ep, ID, data) {
@@ -46,7 +30,7 @@ fn stream([sender, receiver]: &mut [Iface; 2], ep: Ep, data: &[u8]) -> usize {
         sender.progress(&mut ());
         receiver.progress(&mut |_: &mut Tx<'_>, _: Message<'_>| received += 1);
         if received == MESSAGES {
-            return ALLOCATIONS.get() - before;
+            return allocations() - before;
         }
     }
     panic!("only {received} messages arrived");

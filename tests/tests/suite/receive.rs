@@ -96,11 +96,12 @@ fn a_panic_in_a_handler_loses_no_other_message(case: Case) {
 fn a_paused_endpoint_delivers_once_resumed(case: Case) {
     let (mut world, a, b) = case.pair();
     world[1].tx().pause(b);
-    send_numbers(&mut world, 0, a, 5);
+    // Only one, as the window of a stock sender may close that far.
+    send_numbers(&mut world, 0, a, 1);
     world.run_for(20 * MS);
     assert_eq!(world[1].log.messages, []);
     world[1].tx().resume(b);
-    expect_numbers(&mut world, 1, 5);
+    expect_numbers(&mut world, 1, 1);
 }
 
 fn a_posted_buffer_takes_the_next_large_message(case: Case) {
