@@ -3,9 +3,9 @@
 //! It steers by queueing delay, so that random loss does not close it:
 //!
 //! - With no queue the window grows by a share of itself, and with one, by a datagram a round trip.
-//! - When the delay has been over its target for a round trip, the window is cut to a little less
-//!   than the bare path holds. That empties the queue, so a flow that joined behind one, and took
-//!   it for part of the path, learns better.
+//! - When the delay has been over its target for a round trip, the window is cut towards what
+//!   the bare path holds. That drains the queue, so a flow that joined behind one, and took it for
+//!   part of the path, learns better.
 //! - The target falls as the window grows. So the largest flows give way first, and a crowd of
 //!   small ones is allowed the longer queue that it cannot avoid.
 //! - Loss beside a queue makes the same cut, which costs nothing if the loss was random. Without
@@ -25,6 +25,8 @@ const HEADROOM: f32 = 1.3;
 const CROWD_ALLOWANCE: f32 = 3.0;
 /// The share of the bare path that a cut for delay leaves filled.
 const DRAIN: f32 = 0.85;
+/// Flows that know the path would otherwise give up far more than those that overestimate it.
+const DEEPEST_CUT: f32 = 0.3;
 /// A sender with room to spare and less than this in flight is not the cause of a queue.
 const FEW: u32 = 4;
 /// Round trips over the target with the least window, after which the path itself must be longer.
@@ -217,7 +219,7 @@ impl Congestion {
         if self.relief < 1.0 && (self.filled || self.in_flight >= FEW) {
             // Credit may have kept the sender far below its window.
             let used = if self.filled { self.window } else { self.in_flight as f32 };
-            self.resize((used * DRAIN * self.relief).max(LEAST));
+            self.resize((used * (DRAIN * self.relief).max(DEEPEST_CUT)).max(LEAST));
             (self.relief, self.round_start) = (1.0, now);
         }
     }
