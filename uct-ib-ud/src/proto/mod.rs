@@ -3,6 +3,8 @@
 pub mod atomic;
 pub mod congestion;
 pub mod hold;
+#[cfg(test)]
+mod model_tests;
 pub mod reorder;
 pub mod rtt;
 pub mod tolerance;

@@ -1,0 +1,183 @@
+//! The application on one node. It reports all that it sees to the ledger.
+
+use std::collections::BTreeMap;
+use std::panic::resume_unwind;
+use std::sync::mpsc::Receiver;
+
+use fastrand::Rng;
+use uct_ib_ud::sim::NodeId;
+use uct_ib_ud::{
+    AmId, Buf, ConnectionRequest, Count, Counter, Ep, Event, Failure, Handler, Message, Pending,
+    Refusal, Token, Tx,
+};
+
+use crate::ledger::{EndId, Ledger, Origin, payload, token};
+use crate::plan::one_in;
+
+/// What a handler panics with, to see that nothing is lost to a panic.
+pub struct Interruption;
+
+pub type AsyncMessage = (Ep, AmId, Vec<u8>);
+
+/// What an application remembers. It dies with its iface.
+pub struct State {
+    pub ends: BTreeMap<Ep, EndId>,
+    pub connects: BTreeMap<usize, usize>,
+    pub requests: Vec<ConnectionRequest>,
+    /// Each with a copy, to see that it is not overwritten.
+    pub kept: Vec<(Buf, Vec<u8>)>,
+    /// Counters that deferred operations wait for.
+    pub triggers: Vec<Counter>,
+    pub counter: Counter,
+    /// The operations that were given `counter`, and the ends of those that also had a token.
+    pub counted: u64,
+    pub count_seen: Count,
+    pub async_messages: Receiver<AsyncMessage>,
+}
+
+pub struct App<'a> {
+    pub node: usize,
+    pub state: &'a mut State,
+    pub ledger: &'a mut Ledger,
+    pub rng: &'a mut Rng,
+    /// Whether it still starts things and holds things back.
+    pub is_lively: bool,
+}
+
+pub fn node_id(node: usize) -> NodeId {
+    NodeId(node as u32 + 1)
+}
+
+impl App<'_> {
+    /// The ledger's name for `ep`, which the peer has made if it is new.
+    fn end_of(&mut self, ep: Ep, peer: impl FnOnce(&Ledger) -> usize) -> EndId {
+        *self.state.ends.entry(ep).or_insert_with(|| {
+            self.ledger.add_end(self.node, peer(self.ledger), ep, Origin::Passive)
+        })
+    }
+
+    fn record(&mut self, ep: Ep, id: AmId, data: &[u8]) -> EndId {
+        let end = self.end_of(ep, |ledger| ledger.ends[sender_of(data)].node);
+        self.ledger.on_message(end, id, data);
+        end
+    }
+
+    pub fn collect_async_messages(&mut self) {
+        while let Ok((ep, id, data)) = self.state.async_messages.try_recv() {
+            self.record(ep, id, &data);
+        }
+    }
+
+    pub fn release_kept(&mut self) {
+        for (kept, copy) in self.state.kept.drain(..) {
+            assert!(kept == copy, "a kept message was overwritten");
+        }
+    }
+
+    fn on_last_event(&mut self, tx: &mut Tx<'_>, id: EndId, cause: Failure) {
+        let end = &mut self.ledger.ends[id];
+        assert!(!std::mem::replace(&mut end.has_had_last_event, true), "end {id} ended twice");
+        self.ledger.on_failure(id, cause);
+        if self.rng.bool() || !self.is_lively {
+            self.destroy(tx, id);
+        }
+    }
+
+    /// Does anything at all, from inside a handler.
+    fn react(&mut self, tx: &mut Tx<'_>) {
+        if self.is_lively && one_in(self.rng, 40) {
+            self.act(tx);
+        }
+    }
+
+    pub fn act(&mut self, tx: &mut Tx<'_>) {
+        let ends = self.state.ends.values().copied();
+        let wants_live = !one_in(self.rng, 10);
+        let usable: Vec<_> =
+            ends.filter(|&end| self.ledger.ends[end].is_live() || !wants_live).collect();
+        match (self.rng.choice(usable), self.rng.u32(..100)) {
+            (None, _) | (_, 0..4) => self.open_connection(tx),
+            (_, 4..9) => self.serve_requests(tx),
+            (Some(end), 9..14) if self.ledger.plan.has_endings => self.end_connection(tx, end),
+            (Some(end), _) => self.use_connection(tx, end),
+        }
+    }
+}
+
+pub fn sender_of(data: &[u8]) -> EndId {
+    (u64::from_le_bytes(*data.first_chunk().expect("a label")) >> 32) as EndId
+}
+
+impl Handler for App<'_> {
+    fn message(&mut self, tx: &mut Tx<'_>, message: Message<'_>) {
+        self.collect_async_messages();
+        let end = self.record(message.ep(), message.id(), message.data());
+        if !self.is_lively {
+            return;
+        }
+        match self.rng.u32(..200) {
+            0..6 => {
+                let copy = message.data().to_vec();
+                self.state.kept.push((message.keep(), copy));
+            }
+            6 => assert_eq!(message.data().len() + 3, message.keep_with_headroom(3).len()),
+            7 => resume_unwind(Box::new(Interruption)),
+            8..30 => drop(self.send_any(tx, end)),
+            _ => self.react(tx),
+        }
+    }
+
+    fn event(&mut self, tx: &mut Tx<'_>, event: Event) {
+        self.collect_async_messages();
+        match event {
+            Event::Connected { ep, data } => {
+                let id = self.state.ends[&ep];
+                self.ledger.trace(format_args!("end {id} is connected"));
+                let end = &mut self.ledger.ends[id];
+                assert!(std::mem::take(&mut end.is_connecting), "end {id} connected twice");
+                if let Some(server) = end.partner.filter(|_| end.origin == Origin::Client) {
+                    assert!(data == payload(token(server, 0), data.len()));
+                }
+            }
+            Event::Done(done) => {
+                if self.ledger.on_done(&done) {
+                    self.state.count_seen.succeeded += u64::from(done.result.is_ok());
+                    self.state.count_seen.failed += u64::from(done.result.is_err());
+                }
+            }
+            Event::Failed(error) => {
+                let peer = error.peer.as_ref().and_then(NodeId::of);
+                let id = self.end_of(error.ep, |_| peer.expect("a peer").0 as usize - 1);
+                self.on_last_event(tx, id, error.cause);
+            }
+            Event::Rejected { ep, refusal, .. } => {
+                let id = self.state.ends[&ep];
+                assert!(!matches!(refusal, Refusal::Rejected(reason) if reason as usize != id));
+                self.on_last_event(tx, id, Failure::Refused);
+            }
+            Event::Request(request) => {
+                let client = sender_of(&request.data);
+                assert!(request.data == payload(token(client, 0), request.data.len()));
+                self.state.requests.push(request);
+                if !self.is_lively || !one_in(self.rng, 3) {
+                    self.serve_requests(tx);
+                }
+            }
+            _ => {}
+        }
+        self.react(tx);
+    }
+
+    fn writable(&mut self, tx: &mut Tx<'_>, ep: Ep, request: Token) -> Pending {
+        let id = self.state.ends[&ep];
+        // Taken out for the turn, in which sends are allowed.
+        let mut queue = std::mem::take(&mut self.ledger.ends[id].pending);
+        assert_eq!(queue.front(), Some(&request), "end {id}: a pending request out of turn");
+        let is_refused = self.send_any(tx, id) == Err(uct_ib_ud::SendError::NoResource);
+        if !is_refused {
+            queue.pop_front();
+        }
+        self.ledger.ends[id].pending = queue;
+        if is_refused { Pending::Later } else { Pending::Done }
+    }
+}
