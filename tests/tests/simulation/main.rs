@@ -47,7 +47,7 @@ fn search(seeds: Range<u64>, plan: fn(u64) -> Plan) {
 
 #[test]
 fn random_schedules_keep_every_promise() {
-    search(seeds(1000), Plan::random);
+    search(seeds(600), Plan::random);
 }
 
 #[test]

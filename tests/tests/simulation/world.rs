@@ -259,7 +259,8 @@ impl World {
             if is_over(self) {
                 return;
             }
-            if (0..16).take_while(|_| self.step(limit)).count() == 0 {
+            // A fixed stride could look only while keepalives are in flight.
+            if (0..self.rng.u32(1..32)).take_while(|_| self.step(limit)).count() == 0 {
                 break;
             }
         }
