@@ -39,7 +39,7 @@ fn stream([sender, receiver]: &mut [Iface; 2], ep: Ep, data: &[u8]) -> usize {
 #[test]
 fn a_steady_stream_does_not_allocate_for_each_message() {
     use Dialect::{Extended, Stock};
-    for (dialect, len) in [(Stock, 8), (Extended, 8), (Extended, 1000)] {
+    for (dialect, len) in [(Stock, 8), (Extended, 8), (Extended, 1000), (Extended, 20_000)] {
         let mut settings = World::new(Link::Udp4, 0).settings(0);
         settings.dialect = dialect;
         let mut ifaces = [(); 2].map(|()| Iface::open_with(&settings, &ManualProgress).unwrap());

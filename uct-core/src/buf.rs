@@ -23,6 +23,15 @@ impl Region {
         Buf(Shared::Region { range: 0..self.len(), region: Arc::new(self) })
     }
 
+    /// Like [`freeze`](Self::freeze), in the allocation that [`Buf::take_region`] left behind.
+    #[doc(hidden)]
+    pub fn freeze_in(self, mut shell: Buf) -> Buf {
+        let Shared::Region { region, range } = &mut shell.0 else { return self.freeze() };
+        let Some(region) = Arc::get_mut(region) else { return self.freeze() };
+        (*range, *region) = (0..self.len(), self);
+        shell
+    }
+
     /// The bytes that the region can hold without moving.
     #[doc(hidden)]
     pub fn capacity(&self) -> usize {
@@ -130,6 +139,15 @@ impl Buf {
             }
             Shared::Bytes(_) => Err(self),
         }
+    }
+
+    /// Like [`try_into_region`](Self::try_into_region), but leaves an empty buffer to reuse.
+    #[doc(hidden)]
+    pub fn take_region(&mut self) -> Option<Region> {
+        let Shared::Region { region, range } = &mut self.0 else { return None };
+        let region = std::mem::replace(Arc::get_mut(region)?, Vec::new().into());
+        *range = 0..0;
+        Some(region)
     }
 
     /// The bytes for writing, if this was frozen from a [`Region`] and nothing else refers to it.

@@ -3,7 +3,7 @@
 use std::mem;
 
 use ucs_util::Skb;
-use uct_core::{Buf, Region};
+use uct_core::Buf;
 
 use super::event::{Ep, Event};
 use super::handler::{Handler, Message};
@@ -64,8 +64,8 @@ pub(super) struct Inbox {
     pub arrivals: Arrivals,
     pub deliveries: Vec<Delivery>,
     made: usize,
-    /// Buffers of large messages that were not kept.
-    pub spent: Vec<Region>,
+    /// Buffers of large messages that were delivered.
+    pub spent: Vec<Buf>,
     pub keeper: Keeper,
     /// Whether a progress call has yet to finish. Between calls, it was put off or it panicked.
     pub is_open: bool,
@@ -123,9 +123,7 @@ impl Inbox {
             }
             self.made += 1;
             match mem::replace(next, Delivery::Made) {
-                Delivery::Run(Run { storage: Storage::Assembled(buf), .. }) => {
-                    self.spent.extend(buf.try_into_region())
-                }
+                Delivery::Run(Run { storage: Storage::Assembled(buf), .. }) => self.spent.push(buf),
                 Delivery::Event(event) => {
                     calls += 1;
                     handler.event(tx, event);

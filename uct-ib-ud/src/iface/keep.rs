@@ -1,7 +1,7 @@
 //! The memory that received bytes lie in, and how they outlast a progress call.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use ucs_util::Skb;
@@ -46,10 +46,17 @@ impl<'a> Backing<'a> {
     }
 }
 
+#[derive(Debug, Default)]
+struct Ledger {
+    kept: AtomicUsize,
+    /// Reassembly buffers that the application is done with.
+    returned: Mutex<Vec<Buf>>,
+}
+
 /// Lends received bytes to the application, and counts what it has not given back.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Keeper {
-    kept: Arc<AtomicUsize>,
+    ledger: Arc<Ledger>,
     /// Off while the receive pool is short, which kept buffers must not starve.
     pub may_share: bool,
 }
@@ -60,19 +67,32 @@ impl Keeper {
         if matches!(backing, Backing::Posted(_)) {
             return buf;
         }
-        self.kept.fetch_add(buf.len() + OVERHEAD, Ordering::Relaxed);
-        Bytes::from_owner(Kept { buf, kept: self.kept.clone() }).into()
+        self.ledger.kept.fetch_add(buf.len() + OVERHEAD, Ordering::Relaxed);
+        Bytes::from_owner(Kept {
+            buf,
+            is_reusable: matches!(backing, Backing::Whole(_)),
+            ledger: self.ledger.clone(),
+        })
+        .into()
     }
 
     #[inline]
     pub fn kept(&self) -> usize {
-        self.kept.load(Ordering::Relaxed)
+        self.ledger.kept.load(Ordering::Relaxed)
+    }
+
+    /// Moves the buffers that the application has dropped to `spares`.
+    pub fn collect(&self, spares: &mut Spares) {
+        if let Ok(mut returned) = self.ledger.returned.try_lock() {
+            returned.drain(..).for_each(|buf| spares.recycle(buf));
+        }
     }
 }
 
 struct Kept {
     buf: Buf,
-    kept: Arc<AtomicUsize>,
+    is_reusable: bool,
+    ledger: Arc<Ledger>,
 }
 
 impl AsRef<[u8]> for Kept {
@@ -83,7 +103,15 @@ impl AsRef<[u8]> for Kept {
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        self.kept.fetch_sub(self.buf.len() + OVERHEAD, Ordering::Relaxed);
+        self.ledger.kept.fetch_sub(self.buf.len() + OVERHEAD, Ordering::Relaxed);
+        if self.is_reusable
+            && let Ok(mut returned) = self.ledger.returned.try_lock()
+            && returned.len() < Spares::MOST
+            && returned.iter().chain([&self.buf]).map(|buf| buf.len()).sum::<usize>()
+                <= Spares::MOST_BYTES
+        {
+            returned.push(std::mem::take(&mut self.buf));
+        }
     }
 }
 
@@ -91,11 +119,13 @@ impl Drop for Kept {
 #[derive(Debug, Default)]
 pub(super) struct Spares {
     regions: Vec<Region>,
+    /// Emptied buffers, which spare freezing an allocation.
+    shells: Vec<Buf>,
     bytes: usize,
 }
 
 impl Spares {
-    const MOST: usize = 32;
+    const MOST: usize = 256;
     const MOST_BYTES: usize = 64 << 20;
 
     /// A region that can hold `len` bytes, unless the system has no room for one.
@@ -109,6 +139,19 @@ impl Spares {
         // Sizes are rounded, so that messages of mixed lengths find each other's buffers.
         bytes.try_reserve_exact(len.next_multiple_of((len.next_power_of_two() / 4).max(1))).ok()?;
         Some(bytes.into())
+    }
+
+    pub fn freeze(&mut self, region: Region) -> Buf {
+        region.freeze_in(self.shells.pop().unwrap_or_default())
+    }
+
+    /// Takes back what `freeze` made, unless the application has kept it.
+    pub fn recycle(&mut self, mut buf: Buf) {
+        let Some(region) = buf.take_region() else { return };
+        self.put(region);
+        if self.shells.len() < Self::MOST {
+            self.shells.push(buf);
+        }
     }
 
     pub fn put(&mut self, region: Region) {

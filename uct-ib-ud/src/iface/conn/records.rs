@@ -226,6 +226,7 @@ impl Conn<'_> {
         if !intake.grant_reassembly(self.id, total) {
             return Ok(None);
         }
+        intake.keeper.collect(&mut intake.spares);
         let region = intake.spares.take(total);
         if region.is_none() {
             intake.release_reassembly(total);
@@ -260,7 +261,7 @@ impl Conn<'_> {
         }
         match assembly.target {
             Target::Message { id, region, is_posted } => {
-                let buf = region.freeze();
+                let buf = self.common.intake.spares.freeze(region);
                 let storage =
                     if is_posted { Storage::Posted(buf) } else { Storage::Assembled(buf) };
                 self.common.intake.release_reassembly(if is_posted { 0 } else { assembly.total });

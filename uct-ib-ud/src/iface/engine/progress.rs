@@ -69,8 +69,8 @@ impl Engine {
         if self.common.intake.deferred > 0 {
             self.forget_delivered();
         }
-        while let Some(region) = inbox.spent.pop() {
-            self.common.intake.spares.put(region);
+        while let Some(buf) = inbox.spent.pop() {
+            self.common.intake.spares.recycle(buf);
         }
         self.finish(&mut inbox.arrivals, round == Round::Ticked);
         let common = &self.common;
