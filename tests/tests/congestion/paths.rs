@@ -107,7 +107,12 @@ fn a_path_that_becomes_longer_is_filled_again() {
     let mut incast = Incast::new(Config::default(), 1).flood();
     incast.cluster.run_for(MS);
     incast.cluster.network.set_filter(|_| Verdict::Delay(100 * US));
-    incast.cluster.run_for(230 * MS);
+    incast.cluster.run_for(10 * MS);
+    let (receiver, before) = (incast.receiver, incast.cluster.app(incast.receiver).messages);
+    let took = incast
+        .cluster
+        .run_until(SECOND, |cluster| cluster.app(receiver).messages > before + 20_000);
+    println!("a detour is taken for a queue for {took:?}");
     assert!(incast.measure("after a detour of 200 us", 5 * MS).goodput >= 0.85);
 }
 
