@@ -65,6 +65,8 @@ impl Engine {
     /// The end of a progress call: takes back the inbox's buffers, and sends what is due.
     #[inline(never)]
     pub fn finish_progress(&mut self, inbox: &mut Inbox, round: Round) {
+        // A lone message has not been through `take_in`.
+        self.note_wait(&mut inbox.arrivals);
         self.catch_up();
         if self.common.intake.deferred > 0 {
             self.forget_delivered();
@@ -124,10 +126,15 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_in(&mut self, arrivals: &mut Arrivals) {
+    fn note_wait(&mut self, arrivals: &mut Arrivals) {
         if let Some(waited) = arrivals.waited.take() {
             self.common.is_late = waited > self.common.params.limits.budget;
         }
+    }
+
+    #[inline(always)]
+    fn take_in(&mut self, arrivals: &mut Arrivals) {
+        self.note_wait(arrivals);
         self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
         for incoming in &arrivals.datagrams {
             self.on_datagram(&arrivals.buffers[incoming.buffer as usize], incoming);
