@@ -1,4 +1,17 @@
-//! Reliable, ordered messaging over one unreliable-datagram queue pair.
+//! Reliable, ordered messaging to any number of peers over one InfiniBand/RoCE
+//! unreliable-datagram queue pair, or one UDP socket. It talks to stock UCX's `ud_verbs`.
+//!
+//! | To | See |
+//! |---|---|
+//! | open a device | [`Settings`], [`Iface`] |
+//! | connect, send, put, get and close | [`Tx`] |
+//! | receive | [`Iface::progress`], [`Handler`], [`Message`], [`Event`] |
+//! | sleep, or choose who works in the background | [`Iface::arm`], [`progress`] |
+//! | use `async` | [`asynchronous`] |
+//! | test your own code with virtual time and faults | [`sim`] |
+//!
+//! Messages on one [`Ep`] reach the peer whole, once and in order, or the sender is told that they
+//! may not have. Nothing is encrypted: the fabric is trusted to keep traffic private.
 
 pub mod asynchronous;
 mod door;
