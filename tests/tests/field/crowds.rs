@@ -1,5 +1,7 @@
 //! Congestion and memory, with many peers or slow ones.
 
+use std::time::Duration;
+
 use uct_ib_ud::Settings;
 use ud_tests::cluster::{Cluster, MS, SECOND, US};
 
@@ -51,7 +53,7 @@ fn a_computing_peer_is_probed_little_and_finds_the_window_open() {
 #[test]
 fn scheduler_jitter_is_not_read_as_congestion() {
     let (mut cluster, a, b, ep) = pair();
-    let (mut rng, mut stalled) = (fastrand::Rng::with_seed(1), 0 * US);
+    let (mut rng, mut stalled) = (fastrand::Rng::with_seed(1), Duration::ZERO);
     cluster.send(a, ep, 50_000, 4064);
     let start = cluster.now();
     while cluster.app(b).messages < 50_000 {
