@@ -72,3 +72,9 @@ fn settings_are_refused_or_valid() {
 fn a_live_iface_survives_forged_traffic() {
     feed(2000, live::run, |rng| noise(rng, 600));
 }
+
+#[test]
+fn scripts_that_once_leaked_endpoints_leave_none() {
+    live::run(include_bytes!("findings/leaked-ep-1.bin"));
+    live::run(include_bytes!("findings/leaked-ep-2.bin"));
+}

@@ -83,7 +83,9 @@ impl Ledger {
             Failure::Reset => {
                 // The confirmation of a close is repeated only a few times.
                 let is_unconfirmed = end.let_go.is_some() && self.plan.weather != Weather::Clear;
-                is_cut_off || is_unconfirmed || self.has_partner_left(end, at)
+                // The late request of a cancelled stock connect looks like a restart.
+                let seems_restarted = end.is_stock && self.plan.has_endings;
+                is_cut_off || is_unconfirmed || seems_restarted || self.has_partner_left(end, at)
             }
             Failure::Timeout | Failure::PathMtu => {
                 // A stock peer can say neither that it is busy nor that it has left.
