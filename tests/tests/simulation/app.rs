@@ -140,10 +140,9 @@ impl Handler for App<'_> {
                 }
             }
             Event::Done(done) => {
-                if self.ledger.on_done(&done) {
-                    self.state.count_seen.succeeded += u64::from(done.result.is_ok());
-                    self.state.count_seen.failed += u64::from(done.result.is_err());
-                }
+                let is_counted = self.ledger.on_done(&done);
+                self.state.count_seen.succeeded += u64::from(is_counted && done.result.is_ok());
+                self.state.count_seen.failed += u64::from(is_counted && done.result.is_err());
             }
             Event::Failed(error) => {
                 let peer = error.peer.as_ref().and_then(NodeId::of);
