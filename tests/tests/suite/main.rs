@@ -10,6 +10,8 @@ mod atomics;
 mod background;
 mod connect;
 mod end;
+#[allow(unsafe_code)]
+mod foreign;
 mod handshake;
 mod listen;
 mod pending;
