@@ -11,7 +11,7 @@
 //! fabric.assert_clean();
 //! ```
 
-#[path = "../softverbs/src/control.rs"]
+// A link to the library's own file: unlike `#[path]`, it survives packaging.
 mod control;
 
 use std::ffi::{CStr, CString, c_char};

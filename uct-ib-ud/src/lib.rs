@@ -49,3 +49,7 @@ pub mod progress {
 pub mod config {
     pub use ucs_config::{Entry, Origin, Report, Sources, Warning};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

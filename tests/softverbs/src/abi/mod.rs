@@ -4,7 +4,7 @@
 mod data;
 mod device;
 mod setup;
-#[path = "../../../../uct-ib-ud/src/link/verbs/sys/bindings.rs"]
+// A link to the bindings under test: unlike `#[path]`, it survives packaging.
 #[allow(dead_code, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod sys;
 

@@ -1,0 +1,1 @@
+../../../../uct-ib-ud/src/link/verbs/sys/bindings.rs

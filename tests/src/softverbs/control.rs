@@ -1,0 +1,1 @@
+../../softverbs/src/control.rs
