@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, slice};
+use std::{fmt, process, slice};
 
 use crate::{LocalKey, Memory, MemoryError, Registrar};
 
@@ -41,12 +41,19 @@ struct Store {
     chunks: Mutex<Vec<Memory>>,
     dropped: Mutex<Vec<Place>>,
     any_dropped: AtomicBool,
+    process: u32,
 }
 
 impl Store {
     #[cold]
     fn take_back(&self, place: Place) {
-        self.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(place);
+        let mut dropped = match self.dropped.try_lock() {
+            Ok(dropped) => dropped,
+            // In a forked child, the thread that holds the lock does not exist.
+            Err(_) if self.process != process::id() => return,
+            Err(_) => self.dropped.lock().unwrap_or_else(PoisonError::into_inner),
+        };
+        dropped.push(place);
         self.any_dropped.store(true, Ordering::Release);
     }
 }
@@ -157,7 +164,13 @@ pub struct Pool {
 impl Pool {
     /// An empty pool, which grows on demand.
     pub fn new(limits: PoolLimits, registrar: Option<Arc<dyn Registrar>>) -> Self {
-        Self { free: Vec::new(), store: Arc::default(), registrar, limits, allocated: 0 }
+        Self {
+            free: Vec::new(),
+            store: Arc::new(Store { process: process::id(), ..Store::default() }),
+            registrar,
+            limits,
+            allocated: 0,
+        }
     }
 
     /// A buffer, unless the pool is at its limit or cannot grow.
@@ -233,7 +246,7 @@ impl Pool {
         })
     }
 
-    /// The pool's shape. Its `max` falls to the present size once the system refuses more.
+    /// The pool's shape. Its `max` falls to the present size once the device refuses more.
     pub fn limits(&self) -> PoolLimits {
         self.limits
     }
@@ -263,9 +276,10 @@ impl Pool {
     fn refill(&mut self) {
         let exhausted = self.in_use() == self.allocated;
         if exhausted
-            && self.reserve(self.allocated.saturating_add(self.limits.grow.max(1))).is_err()
+            && let Err(MemoryError::Register(..)) =
+                self.reserve(self.allocated.saturating_add(self.limits.grow.max(1)))
         {
-            // Asking again would put a failing system call on the path of every send.
+            // That is a fixed limit, and asking again would put slow calls on the path of every send.
             self.limits.max = self.allocated;
         }
     }

@@ -113,6 +113,9 @@ pub enum Failure {
     /// The device or its queues broke.
     #[error("the device failed")]
     Device,
+    /// The system had no memory for a message that the peer sent.
+    #[error("no memory for an incoming message")]
+    OutOfMemory,
     /// The peer sent what the protocol forbids.
     #[error("the peer broke the protocol")]
     Protocol,

@@ -187,6 +187,16 @@ impl Active {
             || self.status.is_stuck
     }
 
+    pub fn longest_queue(&self) -> usize {
+        let queues = [
+            self.unacked.capacity(),
+            self.jobs.capacity(),
+            self.replies.capacity(),
+            self.awaited.capacity(),
+        ];
+        queues.into_iter().fold(self.window.capacity(), usize::max)
+    }
+
     pub fn is_idle(&self) -> bool {
         self.is_flushed()
             && !self.depends_on_peer()

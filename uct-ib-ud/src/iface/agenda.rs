@@ -42,7 +42,7 @@ pub(super) struct Agenda {
     pub lazy_acks: Vec<EpId>,
     pub lazy_acks_due: Time,
     /// Have stopped their senders for want of memory.
-    pub busy: Vec<EpId>,
+    pub busy: VecDeque<EpId>,
     /// Have lost their last endpoint.
     pub idle_peers: Vec<PeerId>,
     pub timers: TimerWheel<Timer>,
@@ -62,7 +62,7 @@ impl Agenda {
             unarmed: Vec::new(),
             lazy_acks: Vec::new(),
             lazy_acks_due: Time::NEVER,
-            busy: Vec::new(),
+            busy: VecDeque::new(),
             idle_peers: Vec::new(),
             timers: TimerWheel::new(),
             pending: Arbiter::new(),

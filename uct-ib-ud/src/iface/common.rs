@@ -1,10 +1,7 @@
 //! The parts of the engine that every endpoint works with.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use ucs_util::{MemoryError, Pool, PoolLimits, Registrar};
-use uct_core::{Buf, Failure};
+use ucs_util::MemoryError;
+use uct_core::Failure;
 
 use super::active::Completion;
 use super::agenda::Agenda;
@@ -14,41 +11,17 @@ use super::inbox::Delivery;
 use super::intake::Intake;
 use super::listeners::Listeners;
 use super::outbox::Outbox;
+use super::params::Params;
 use super::report::Counters;
 use super::tally::Tallies;
 use super::ticker::Ticker;
-use crate::link::{Link, LinkInfo, LinkKind, Segment};
-use crate::proto::congestion::Limits;
+use crate::link::Link;
+
 use crate::proto::hold::Hold;
-use crate::proto::rtt::Timing;
+
 use crate::settings::Settings;
-use crate::wire::handshake::Offer;
-use crate::wire::number::{Incarnation, Tag};
 
-/// What is fixed when the iface opens.
-pub(super) struct Params {
-    pub settings: Settings,
-    pub link: LinkInfo,
-    pub registrar: Option<Arc<dyn Registrar>>,
-    pub timing: Timing,
-    pub limits: Limits,
-    pub incarnation: Incarnation,
-    domain: Option<usize>,
-}
-
-impl Params {
-    pub fn offer(&self, tag: Tag, echo: Tag) -> Offer {
-        let max_message = u32::try_from(self.settings.max_message_size).unwrap_or(u32::MAX);
-        Offer { mtu: self.link.mtu, max_message, incarnation: self.incarnation, tag, echo }
-    }
-
-    /// Part of `buf`, if the link can read it where it is.
-    #[inline]
-    pub fn segment(&self, buf: &Buf, range: std::ops::Range<usize>) -> Option<Segment> {
-        let key = self.domain.map_or(Some(Default::default()), |domain| buf.local_key(domain))?;
-        Some(Segment::new(&buf[range], key))
-    }
-}
+use crate::wire::number::Incarnation;
 
 pub(super) struct Common {
     /// First, so that the link is dropped before any buffer that it may be using.
@@ -78,66 +51,18 @@ impl Common {
         settings: &Settings,
         seed: u64,
     ) -> Result<Self, MemoryError> {
-        let (info, registrar) = (link.info().clone(), link.registrar());
-        let first_receives = info.rx_buffers.min(settings.rx_queue_len_init);
-        let mut send_pool = Pool::new(
-            PoolLimits {
-                buffer_size: info.mtu.into(),
-                grow: settings.tx_bufs_grow,
-                max: settings.tx_max_bufs,
-            },
-            registrar.clone(),
-        );
-        // Half a megabyte, unless that would take many registrations to fill the queue.
-        let automatic = ((512 << 10) / info.rx_buffer_size as usize).max(info.rx_buffers / 8);
-        let grow = if settings.rx_bufs_grow == 0 { automatic } else { settings.rx_bufs_grow };
-        let mut receive_pool = Pool::new(
-            PoolLimits { buffer_size: info.rx_buffer_size, grow, max: settings.rx_max_bufs },
-            registrar.clone(),
-        );
-        // Here a refusal can still be reported, with its reason.
-        if registrar.is_some() {
-            send_pool.reserve(settings.tx_bufs_grow)?;
-            receive_pool.reserve(first_receives)?;
-        }
-        link.replenish(&mut receive_pool);
-
         let mut rng = fastrand::Rng::with_seed(seed);
-        // A kernel and its scheduler lie between the two ends of a socket.
-        let (jitter, budget) = match info.kind {
-            LinkKind::Udp => (Duration::from_micros(100), Duration::from_micros(500)),
-            LinkKind::Verbs | LinkKind::Sim => {
-                (Duration::from_micros(10), Duration::from_micros(30))
-            }
-        };
-        // On a slow link, a few datagrams take longer than that to send.
-        let few_datagrams = Duration::try_from_secs_f64(8.0 * f64::from(info.mtu) / info.bandwidth);
-        let budget = budget.max(few_datagrams.unwrap_or_default());
-        let allowance = if settings.hold { info.burst.into() } else { u64::MAX };
+        let params = Params::new(&*link, settings, Incarnation(rng.u32(1..)));
+        let (send_pool, mut receive_pool) = params.pools()?;
+        link.replenish(&mut receive_pool);
+        let allowance = if settings.hold { params.link.burst.into() } else { u64::MAX };
+        let first_capacity = params.link.rx_capacity.min(settings.rx_queue_len_init);
         Ok(Self {
             ticker: Ticker::new(link.clock()),
-            hold: Hold::new(allowance, 5 * jitter),
-            intake: Intake::new(
-                receive_pool,
-                info.rx_capacity.min(settings.rx_queue_len_init),
-                settings,
-            ),
+            hold: Hold::new(allowance, 5 * params.timing.jitter),
+            intake: Intake::new(receive_pool, first_capacity, settings),
             outbox: Outbox::new(link, send_pool),
-            params: Params {
-                timing: Timing {
-                    ack_delay: jitter,
-                    jitter,
-                    tick: settings.timer_tick,
-                    backoff: settings.timer_backoff,
-                    timeout: settings.timeout,
-                },
-                limits: Limits { max_window: settings.max_window - 1, budget },
-                incarnation: Incarnation(rng.u32(1..)),
-                domain: registrar.as_ref().map(|registrar| registrar.domain()),
-                settings: settings.clone(),
-                link: info,
-                registrar,
-            },
+            params,
             agenda: Agenda::new(),
             deliveries: Vec::new(),
             async_deliveries: Vec::new(),
@@ -153,6 +78,15 @@ impl Common {
 
     pub fn report(&mut self, event: Event) {
         self.deliveries.push(Delivery::Event(event));
+    }
+
+    /// Delivers what must not overtake any message, also one for the asynchronous handler.
+    pub fn deliver_last(&mut self, delivery: Delivery) {
+        if self.intake.deferred_async > 0 {
+            self.async_deliveries.push(Delivery::Forward(Box::new(delivery)));
+        } else {
+            self.deliveries.push(delivery);
+        }
     }
 
     /// Reports the operations that have ended and that the link is done with.

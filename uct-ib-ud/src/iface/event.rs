@@ -104,7 +104,7 @@ pub enum Event {
     },
     /// An operation has ended. Each ends exactly once.
     Done(Done),
-    /// An endpoint has ended, after its last message. Destroy it, unless the peer made it.
+    /// An endpoint has ended, after its last message. Destroy it.
     Failed(EpError),
     /// A client asks a listener for a connection.
     Request(ConnectionRequest),

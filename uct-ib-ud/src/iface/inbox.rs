@@ -41,12 +41,14 @@ pub(super) enum Delivery {
     Event(Event),
     /// Everything that this endpoint's peer sent before it closed has reached the handler.
     AllDelivered(EpId, Ep),
+    /// Goes on to the ordinary handler, once the asynchronous one has got this far.
+    Forward(Box<Delivery>),
     Made,
 }
 
 impl Delivery {
     /// Frees the delivery from the buffers that have just arrived, and says what it now costs.
-    pub fn defer(&mut self, arrived: &[Skb], may_share: bool) -> usize {
+    pub fn set_aside(&mut self, arrived: &[Skb], may_share: bool) -> usize {
         let Self::Run(run) = self else { return OVERHEAD };
         let len = run.len as usize * run.count as usize;
         if let Storage::Arrival(index) = run.storage {
@@ -129,6 +131,7 @@ impl Inbox {
                     handler.event(tx, event);
                 }
                 Delivery::AllDelivered(id, ep) => tx.engine().confirm_delivery(id, ep),
+                Delivery::Forward(delivery) => tx.engine().common.deliveries.push(*delivery),
                 Delivery::Run(_) | Delivery::Made => {}
             }
         }

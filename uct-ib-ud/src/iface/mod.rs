@@ -22,6 +22,7 @@ mod listeners;
 #[allow(unsafe_code)]
 mod outbox;
 mod packer;
+mod params;
 mod peer;
 mod report;
 mod tally;
@@ -191,7 +192,7 @@ impl Iface {
             }
         } else {
             engine.fill(inbox);
-            if !inbox.deliveries.is_empty() || !engine.common.async_deliveries.is_empty() {
+            if !inbox.deliveries.is_empty() || engine.common.intake.deferred_async > 0 {
                 drop(engine);
                 work += self
                     .async_handler
@@ -222,10 +223,13 @@ impl Iface {
         ids: impl IntoIterator<Item = AmId>,
         handler: impl Handler + Send + 'static,
     ) {
-        let handler = Arc::new(AsyncHandler::new(Box::new(handler), self.inbox.keeper.clone()));
-        self.async_handler = Some(handler.clone());
+        let runner = self
+            .async_handler
+            .get_or_insert_with(|| Arc::new(AsyncHandler::new(self.inbox.keeper.clone())))
+            .clone();
+        runner.set(Box::new(handler));
         self.host.set_after_background(Arc::new(move |access| {
-            handler.run(&mut Tx(access));
+            runner.run(&mut Tx(access));
         }));
         let ids = ids.into_iter().fold(0, |ids, id| ids | 1 << id.get());
         self.tx().engine().common.async_ids = ids;
@@ -283,6 +287,18 @@ fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Siz
     calls
 }
 
+/// Ends a pending request's turn, also if its handler panics.
+struct Turn<'a, 'b> {
+    tx: &'a mut Tx<'b>,
+    outcome: Pending,
+}
+
+impl Drop for Turn<'_, '_> {
+    fn drop(&mut self) {
+        self.tx.engine().end_pending_turn(self.outcome);
+    }
+}
+
 #[inline(never)]
 fn run_pending(tx: &mut Tx<'_>, handler: &mut (impl Handler + ?Sized)) -> usize {
     // Each endpoint has one turn, and a request that is done earns another.
@@ -290,9 +306,9 @@ fn run_pending(tx: &mut Tx<'_>, handler: &mut (impl Handler + ?Sized)) -> usize 
     let mut calls = 0;
     while calls < turns.min(PENDING_TURNS) {
         let Some((ep, request)) = tx.engine().begin_pending_turn() else { break };
-        let outcome = handler.writable(tx, ep, request);
-        tx.engine().end_pending_turn(outcome);
-        turns += usize::from(outcome == Pending::Done);
+        let mut turn = Turn { tx, outcome: Pending::Done };
+        turn.outcome = handler.writable(turn.tx, ep, request);
+        turns += usize::from(turn.outcome == Pending::Done);
         calls += 1;
     }
     tx.engine().serve();

@@ -11,6 +11,7 @@ use ucs_util::{Pool, Skb};
 use uct_core::Failure;
 
 use super::active::Completion;
+use super::event::Ep;
 use super::packer::Body;
 use crate::link::{Link, MAX_HEADER, Outgoing, RouteId, Segment, Ticket};
 use crate::wire::extended;
@@ -83,6 +84,10 @@ impl Outbox {
     /// Whether something was staged or completed since the link was last asked about it.
     pub fn is_unattended(&self) -> bool {
         self.count > self.refused || self.completions.len() > self.settled
+    }
+
+    pub fn has_completions_of(&self, ep: Ep) -> bool {
+        self.completions.iter().any(|(_, completion, _)| completion.ep == ep)
     }
 
     pub fn has_completions(&self) -> bool {

@@ -38,6 +38,17 @@ impl Tallies {
         self.tallies.remove(&counter).unwrap_or_default().deferred.into_values()
     }
 
+    /// Takes every operation that is waiting, in the order given.
+    pub fn take_deferred(&mut self) -> Vec<(Ep, Transfer)> {
+        let mut all: Vec<_> = self
+            .tallies
+            .values_mut()
+            .flat_map(|tally| std::mem::take(&mut tally.deferred))
+            .collect();
+        all.sort_by_key(|((_, order), _)| *order);
+        all.into_iter().map(|(_, deferred)| deferred).collect()
+    }
+
     pub fn get(&self, counter: Counter) -> Option<Count> {
         self.tallies.get(&counter).map(|tally| tally.count)
     }

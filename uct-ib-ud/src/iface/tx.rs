@@ -44,6 +44,7 @@ impl Tx<'_> {
     /// [`Event::Connected`](crate::Event::Connected) or [`Failed`](crate::Event::Failed) follows.
     ///
     /// The n-th connect from here to there and the n-th from there to here are one connection.
+    /// An iface starts counting again when it has no endpoint left to an extended peer.
     pub fn connect(&mut self, address: &IfaceAddress) -> Result<Ep, Error> {
         self.connect_via(address, PathIndex::default())
     }
@@ -158,7 +159,8 @@ impl Tx<'_> {
     }
 
     /// Flushes every endpoint. Poll it, with progress calls between, until it is [`Flush::Done`].
-    /// Endpoints that fail meanwhile are reported as events, and not waited for.
+    /// Endpoints that fail meanwhile are reported as events, and not waited for. A refused remote
+    /// access shows only in its own endpoint's [`flush`](Self::flush).
     pub fn flush_all(&mut self) -> Flush {
         self.engine().flush_all()
     }
@@ -190,7 +192,7 @@ impl Tx<'_> {
 impl Tx<'_> {
     /// Offers `region` for a message on `ep` that takes more than one datagram. Regions are used
     /// in order, each by the next such message that it can hold, whose
-    /// [`keep`](crate::Message::keep) gives it back.
+    /// [`keep`](crate::Message::keep) gives it back. Those left when the endpoint ends are dropped.
     pub fn post_buffer(&mut self, ep: Ep, region: Region) -> Result<(), (SendError, Region)> {
         self.engine().post_buffer(ep, region)
     }

@@ -99,7 +99,7 @@ impl Tx<'_> {
 /// # Accessing a peer's memory
 ///
 /// An operation ends when the peer has applied or refused it. Without a [`Notify`] the peer sends
-/// no answer, and a refusal shows in the next [`flush`](Self::flush). Later messages on the
+/// no answer, and a refusal shows in the next [`flush`](Self::flush) or close. Later messages on the
 /// endpoint see its effect. While the endpoint connects, operations queue.
 impl Tx<'_> {
     /// Writes a copy of `data`.
@@ -143,8 +143,8 @@ impl Tx<'_> {
             .map_err(|(error, transfer)| (error, transfer.into_buf().unwrap_or_default()))
     }
 
-    /// Fills `into`, which comes back as [`Done::buf`](crate::Done::buf). Later puts may show in
-    /// it, unless a [`fence`](Self::fence) lies between.
+    /// Fills `into`, which comes back as [`Done::buf`](crate::Done::buf), so `notify` needs a token.
+    /// Later puts may show in it, unless a [`fence`](Self::fence) lies between.
     pub fn get(
         &mut self,
         ep: Ep,
@@ -203,7 +203,8 @@ impl Tx<'_> {
     }
 
     /// Starts `operation` on `ep` once `counter` has `threshold` successes, also in the
-    /// background. Whatever goes wrong with it is reported through `notify`.
+    /// background. Whatever goes wrong with it is reported through `notify`; the failure of
+    /// `ep`, once the threshold is reached or the counter destroyed.
     pub fn defer(
         &mut self,
         counter: Counter,

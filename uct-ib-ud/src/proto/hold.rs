@@ -14,8 +14,7 @@ pub(crate) struct Hold {
     sends: u64,
     sends_at_progress: u64,
     holding: bool,
-    burst_in_period: bool,
-    period_ends: Time,
+    last_burst: Time,
 }
 
 impl Hold {
@@ -26,8 +25,7 @@ impl Hold {
             sends: 0,
             sends_at_progress: 0,
             holding: false,
-            burst_in_period: false,
-            period_ends: Time(0),
+            last_burst: Time(0),
         }
     }
 
@@ -52,24 +50,21 @@ impl Hold {
     }
 
     #[inline]
-    pub fn on_progress(&mut self) {
+    pub fn on_progress(&mut self, now: Time) {
         if self.in_burst() {
-            (self.holding, self.burst_in_period) = (true, true);
+            (self.holding, self.last_burst) = (true, now);
         }
         self.sends_at_progress = self.sends;
     }
 
     #[inline]
     pub fn on_tick(&mut self, now: Time) {
-        if self.holding && now >= self.period_ends {
-            self.holding = std::mem::take(&mut self.burst_in_period);
-            self.period_ends = now + self.period;
-        }
+        self.holding = self.holding && now < self.last_burst + self.period;
     }
 
     /// Nobody will tick during a sleep, and the first send after one should not wait.
     pub fn on_sleep(&mut self) {
-        (self.holding, self.burst_in_period, self.sends_at_progress) = (false, false, self.sends);
+        (self.holding, self.sends_at_progress) = (false, self.sends);
     }
 
     #[inline]
@@ -91,7 +86,7 @@ mod tests {
         });
         assert_eq!(held, [false, false, true]);
         for (now, holding) in [(10, true), (109, true), (110, false)] {
-            hold.on_progress();
+            hold.on_progress(Time(now));
             hold.on_tick(Time(now));
             assert_eq!(hold.should_hold(), holding);
         }

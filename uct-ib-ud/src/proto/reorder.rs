@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+const KEPT_SLOTS: usize = 64;
+
 /// Slot `i` is for the datagram `i + 1` beyond the last one taken in order.
 #[derive(Debug)]
 pub(crate) struct Reorder<T>(VecDeque<Option<T>>);
@@ -16,6 +18,11 @@ impl<T> Reorder<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// How many slots there are, with the vacant ones.
+    pub fn span(&self) -> usize {
+        self.0.len()
     }
 
     pub fn has(&self, slot: usize) -> bool {
@@ -33,6 +40,13 @@ impl<T> Reorder<T> {
     /// Takes the next datagram in order. Follow with [`advance`](Self::advance), or put it back.
     pub fn take_next(&mut self) -> Option<T> {
         self.0.front_mut()?.take()
+    }
+
+    /// Gives back the memory of a long gap that has closed.
+    pub fn shrink(&mut self) {
+        if self.is_empty() {
+            self.0.shrink_to(KEPT_SLOTS);
+        }
     }
 
     /// The next datagram has been taken in. Returns any copy of it that was waiting.

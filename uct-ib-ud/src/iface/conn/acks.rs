@@ -28,13 +28,22 @@ impl Conn<'_> {
         }
         if ack > acked {
             self.acknowledge(ack);
-        } else if header.credit == Credit::BUSY || self.active.window.is_empty() {
+        } else if (header.credit == Credit::BUSY || self.active.window.is_empty())
+            && !self.is_owed_data()
+        {
             self.active.status.watchdog.on_alive();
         }
         if header.credit != self.ep.credit || header.flags.has(Flags::DUPLICATE) {
             self.again().on_news(header);
         }
         true
+    }
+
+    /// Others may be waiting for this peer's large message, so only more of it shows life.
+    #[inline(always)]
+    fn is_owed_data(&self) -> bool {
+        (self.active.assembly.is_some() || self.common.intake.is_next_in_line(self.id))
+            && !self.active.status.is_stuck
     }
 
     #[cold]

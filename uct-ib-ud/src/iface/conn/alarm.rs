@@ -102,8 +102,13 @@ impl Conn<'_> {
             if !was_used && self.active.is_idle() {
                 return Ok(Activity::Idle);
             }
-            // A posted buffer, or a place in a queue, may last long.
-            let is_brief = was_used || (self.active.is_flushed() && self.active.posted.is_empty());
+            if !was_used && self.active.is_flushed() && !self.active.posted.is_empty() {
+                // A posted buffer needs no timer, and whatever happens next asks for one.
+                self.active.status.alarm = Alarm::Far;
+                return Ok(Activity::Busy);
+            }
+            // A place in a queue may last long.
+            let is_brief = was_used || self.active.is_flushed();
             let wait = if is_brief { IDLE_GRACE } else { self.common.params.timing.timeout / 4 };
             self.active.status.watchdog.restart(wait);
             self.set_alarm(wait, Alarm::Far);

@@ -1,5 +1,7 @@
 //! The request, accept and reject that open a connection to a listener.
 
+use std::time::Duration;
+
 use ucs_util::Time;
 use uct_core::{Buf, Failure};
 
@@ -72,6 +74,24 @@ impl Conn<'_> {
             self.peer.unadopted -= 1;
         }
         self.active.closing = Some(Closing { deadline, notify });
-        self.common.agenda.timers.insert(deadline, Timer::CloseDeadline(self.id));
+        self.set_close_timer(deadline);
+    }
+
+    /// True if a close has run out of time.
+    pub fn watch_close_deadline(&mut self) -> bool {
+        let Some(deadline) = self.active.closing.as_ref().map(|closing| closing.deadline) else {
+            return false;
+        };
+        let is_over = self.common.ticker.now() >= deadline;
+        if !is_over {
+            self.set_close_timer(deadline);
+        }
+        is_over
+    }
+
+    /// In steps, since a timer cannot be cancelled and most closes end long before their deadline.
+    fn set_close_timer(&mut self, deadline: Time) {
+        let at = deadline.min(self.common.ticker.now() + Duration::from_secs(1));
+        self.common.agenda.timers.insert(at, Timer::CloseDeadline(self.id));
     }
 }

@@ -1,4 +1,13 @@
 //! One active endpoint at work, with its peer and the engine's common parts at hand.
+//!
+//! An endpoint can wait in these ways, and each has something that ends it:
+//!
+//! | It is | Because of | Until |
+//! |---|---|---|
+//! | *blocked* | its own window or its peer's credit, or either of the next two | an ack |
+//! | *at its peer* | the shared congestion window, or a route | its turn |
+//! | *stalled* | the link's queue, or the send pool | either has room |
+//! | *stuck*, and says *busy* | no memory for what it receives, or a pause | relief |
 
 mod acks;
 mod alarm;
@@ -26,6 +35,7 @@ use super::job::Job;
 use super::keep::OVERHEAD;
 use super::peer::Peer;
 use crate::wire::number::EpId;
+use receive::SLOT_COST;
 
 /// Something could not be sent. The endpoint is on the list that will give it another turn.
 #[derive(Clone, Copy, Debug)]
@@ -101,14 +111,14 @@ impl Conn<'_> {
 
     /// Gives up all that the endpoint holds, and ends each of its operations with `cause`.
     pub fn abandon(&mut self, cause: Failure) {
-        self.ep
-            .marks
-            .set(Marks::LOST_NOTHING, self.ep.state == State::Open && self.active.is_flushed());
+        let is_settled = self.active.is_flushed() && !self.ep.marks.has(Marks::UNSYNCED);
+        self.ep.marks.set(Marks::LOST_NOTHING, self.ep.state == State::Open && is_settled);
         self.discharge(u32::MAX);
         self.drop_assembly();
         let Common { outbox, intake, .. } = &mut *self.common;
         let active = &mut *self.active;
         active.window.abandon().chain([active.packer.seal()]).for_each(|body| outbox.retire(body));
+        intake.reorder -= active.reorder.span() * SLOT_COST;
         intake.reorder -=
             active.reorder.drain().map(|datagram| datagram.len() + OVERHEAD).sum::<usize>();
         intake.leave_line(self.id);

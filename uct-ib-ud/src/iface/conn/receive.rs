@@ -2,7 +2,7 @@
 
 use ucs_util::Skb;
 
-use uct_core::Failure;
+use uct_core::{Buf, Failure};
 
 use super::Conn;
 use super::records::{Origin, Taken};
@@ -10,6 +10,9 @@ use crate::iface::active::AckOwed;
 use crate::iface::endpoint::Parting;
 use crate::iface::keep::{Backing, OVERHEAD};
 use crate::wire::extended::{self, Flags, Header, Kind, MAX_SPAN, Sack};
+
+/// What each place in the reorder buffer costs, filled or not.
+pub(super) const SLOT_COST: usize = size_of::<Option<Buf>>();
 
 /// What follows the header of a datagram that has just arrived.
 #[derive(Clone, Copy)]
@@ -85,7 +88,10 @@ impl Conn<'_> {
     #[cold]
     fn store(&mut self, slot: usize, datagram: Datagram<'_>) {
         let intake = &mut self.common.intake;
-        if slot < MAX_SPAN && intake.grant_reorder(datagram.body.len() + OVERHEAD) {
+        let new_slots = (slot + 1).saturating_sub(self.active.reorder.span());
+        if slot < MAX_SPAN
+            && intake.grant_reorder(datagram.body.len() + OVERHEAD + new_slots * SLOT_COST)
+        {
             self.active.reorder.insert(
                 slot,
                 Backing::Skb(datagram.skb).detach(datagram.body, intake.keeper.may_share),
@@ -106,6 +112,7 @@ impl Conn<'_> {
             self.common.intake.reorder -= cost;
             taken?;
         }
+        self.active.reorder.shrink();
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use uct_core::{Buf, Failure};
 
 use super::Conn;
 use super::jobs::MAX_AWAITED;
+use super::receive::SLOT_COST;
 use crate::iface::active::{AckOwed, Assembly, Completion, Target};
 use crate::iface::endpoint::{Marks, Parting, State};
 use crate::iface::event::Notify;
@@ -14,7 +15,7 @@ use crate::iface::inbox::{Delivery, Run, Storage};
 use crate::iface::job::{Content, Job, Transfer};
 use crate::iface::keep::OVERHEAD;
 use crate::iface::listeners::MAX_PRIVATE_DATA;
-use crate::wire::number::AmId;
+use crate::wire::number::{AmId, Credit};
 use crate::wire::record::{self, Denial, Record};
 
 /// Where a datagram's records lie.
@@ -62,7 +63,13 @@ impl Conn<'_> {
             at = range.end.next_multiple_of(record::ALIGN);
         }
         self.ep.head = self.ep.head + 1;
-        self.active.reorder.advance();
+        if !self.active.reorder.is_empty() {
+            self.active.reorder.advance();
+            self.common.intake.reorder -= SLOT_COST;
+        }
+        if self.active.window.is_empty() || self.ep.credit == Credit::BUSY {
+            self.active.status.watchdog.on_alive();
+        }
         if self.ep.parting == Parting::Later && self.active.closing.is_none() {
             return Err(Failure::PeerClosed);
         }
@@ -75,7 +82,7 @@ impl Conn<'_> {
         (status.is_stuck, status.resume_at) = (true, at as u16);
         self.common.counters.busy += 1;
         if !self.ep.marks.has(Marks::PAUSED) && !std::mem::replace(&mut status.listed.busy, true) {
-            self.common.agenda.busy.push(self.id);
+            self.common.agenda.busy.push_back(self.id);
         }
         self.owe_ack(AckOwed::Now);
     }
@@ -99,12 +106,15 @@ impl Conn<'_> {
             return Taken::Partly;
         }
         let len = if count == 1 { range.len() as u32 } else { range.len() as u32 / count };
+        // Receive offload can put a datagram anywhere, and messages are promised an alignment.
+        let is_aligned = (bytes.as_ptr().addr().is_multiple_of(record::ALIGN))
+            || !(len as usize).is_multiple_of(record::ALIGN);
         let (storage, offset) = match origin {
-            Origin::Arrival { buffer, offset } if !self.is_async(id) => {
+            Origin::Arrival { buffer, offset } if is_aligned && !self.is_async(id) => {
                 (Storage::Arrival(buffer), offset + range.start)
             }
-            Origin::Arrival { .. } => (Storage::Shared(Buf::copy_from(&bytes[range])), 0),
-            Origin::Stored(buf) => (Storage::Shared(buf.clone()), range.start),
+            Origin::Stored(buf) if is_aligned => (Storage::Shared(buf.clone()), range.start),
+            _ => (Storage::Shared(Buf::copy_from(&bytes[range])), 0),
         };
         self.queue_run(Run { ep: self.ep.handle, id, len, count, offset: offset as u32, storage });
         Taken::Wholly
@@ -156,48 +166,18 @@ impl Conn<'_> {
                     None => return Ok(Taken::Partly),
                 }
             }
-            (State::Open, Record::Put { place, total, reply }) if total as usize == data.len() => {
-                let outcome = self.common.exposed.write(place, data);
-                return self.answer(reply, outcome.map(|()| 0));
-            }
-            (State::Open, Record::Put { place, total, reply }) => {
+            (State::Open, Record::Put { place, total, reply }) if total as usize != data.len() => {
                 // Checked whole, so that a put that is refused touches nothing.
                 let outcome =
                     self.common.exposed.check(place, total as usize, Rights::WRITE).map(drop);
                 (Target::Put { place, reply, outcome }, total)
-            }
-            (State::Open, Record::Atomic { place, atomic, reply }) => {
-                let outcome = self.common.exposed.update(place, atomic);
-                return self.answer(reply, outcome);
-            }
-            (State::Open, Record::Get { place, len }) => {
-                return match self.common.exposed.read(place, len as usize) {
-                    Ok(_) => self.queue_reply(Transfer::new(
-                        Record::Fetched { total: len },
-                        Content::Exposed(place),
-                        len as usize,
-                        Notify::NONE,
-                    )),
-                    Err(denial) => self.answer(true, Err(denial)),
-                };
-            }
-            (State::Open, Record::Sync) => {
-                let outcome = self.ep.denial.take().map_or(Ok(0), Err);
-                return self.answer(true, outcome);
-            }
-            (State::Open, Record::Reply(outcome)) => {
-                return self.on_reply(outcome).map(|()| Taken::Wholly);
             }
             (State::Open, Record::Fetched { total }) => {
                 let into = self.active.awaited.front().and_then(|awaited| awaited.into.as_ref());
                 into.filter(|into| into.len() == total as usize).ok_or(Failure::Protocol)?;
                 (Target::Fetched, total)
             }
-            (State::Open, Record::Close) => {
-                self.ep.parting = Parting::Later;
-                self.common.deliveries.push(Delivery::AllDelivered(self.id, self.ep.handle));
-                return Ok(Taken::Wholly);
-            }
+            (State::Open, _) => return self.on_whole_record(record, data).map(|()| Taken::Wholly),
             (State::Admitting, Record::Request { total, .. })
             | (State::Applying, Record::Accept { total } | Record::Reject { total, .. })
                 if total as usize <= MAX_PRIVATE_DATA =>
@@ -208,6 +188,41 @@ impl Conn<'_> {
         };
         self.assemble(Assembly { target, filled: 0, total: total as usize }, data)?;
         Ok(Taken::Wholly)
+    }
+
+    /// A record that needs nothing further, and is never refused.
+    #[inline(always)]
+    fn on_whole_record(&mut self, record: Record, data: &[u8]) -> Result<(), Failure> {
+        let (reply, outcome) = match record {
+            Record::Put { place, reply, .. } => {
+                (reply, self.common.exposed.write(place, data).map(|()| 0))
+            }
+            Record::Atomic { place, atomic, reply } => {
+                (reply, self.common.exposed.update(place, atomic))
+            }
+            Record::Get { place, len } => match self.common.exposed.read(place, len as usize) {
+                Ok(_) => {
+                    let (record, content) =
+                        (Record::Fetched { total: len }, Content::Exposed(place));
+                    return self.queue_reply(Transfer::new(
+                        record,
+                        content,
+                        len as usize,
+                        Notify::NONE,
+                    ));
+                }
+                Err(denial) => (true, Err(denial)),
+            },
+            Record::Sync => (true, self.ep.denial.take().map_or(Ok(0), Err)),
+            Record::Reply(outcome) => return self.on_reply(outcome),
+            Record::Close => {
+                self.ep.parting = Parting::Later;
+                self.common.deliver_last(Delivery::AllDelivered(self.id, self.ep.handle));
+                return Ok(());
+            }
+            _ => return Err(Failure::Protocol),
+        };
+        self.answer(reply, outcome)
     }
 
     /// A buffer for a large message, if there is room for one now.
@@ -227,11 +242,11 @@ impl Conn<'_> {
             return Ok(None);
         }
         intake.keeper.collect(&mut intake.spares);
-        let region = intake.spares.take(total);
-        if region.is_none() {
+        let Some(region) = intake.spares.take(total) else {
             intake.release_reassembly(total);
-        }
-        Ok(region.map(|region| Target::Message { id, region, is_posted: false }))
+            return Err(Failure::OutOfMemory);
+        };
+        Ok(Some(Target::Message { id, region, is_posted: false }))
     }
 
     #[inline]
@@ -264,12 +279,14 @@ impl Conn<'_> {
                 let buf = self.common.intake.spares.freeze(region);
                 let storage =
                     if is_posted { Storage::Posted(buf) } else { Storage::Assembled(buf) };
-                self.common.intake.release_reassembly(if is_posted { 0 } else { assembly.total });
+                if !is_posted {
+                    self.common.intake.release_reassembly(assembly.total);
+                }
                 let (ep, len) = (self.ep.handle, assembly.total as u32);
                 self.queue_run(Run { ep, id, len, count: 1, offset: 0, storage });
                 Ok(())
             }
-            Target::Put { reply, outcome, .. } => self.answer(reply, outcome.map(|()| 0)).map(drop),
+            Target::Put { reply, outcome, .. } => self.answer(reply, outcome.map(|()| 0)),
             Target::Fetched => self.finish_awaited(Ok(0)),
             Target::Greeting(greeting) => self.on_greeting(greeting.0, greeting.1.into()),
         }
@@ -285,21 +302,27 @@ impl Conn<'_> {
 
     /// Tells the peer how its access went, now if it wants a `reply`, and otherwise at a sync.
     #[inline]
-    fn answer(&mut self, reply: bool, outcome: Result<u64, Denial>) -> Result<Taken, Failure> {
+    fn answer(&mut self, reply: bool, outcome: Result<u64, Denial>) -> Result<(), Failure> {
         if !reply {
             self.ep.denial = self.ep.denial.or(outcome.err());
-            return Ok(Taken::Wholly);
+            return Ok(());
         }
-        self.queue_reply(Transfer::bare(Record::Reply(outcome), Notify::NONE))
+        let record = Record::Reply(outcome);
+        if self.is_clear() && self.make_room(record.head_len()).is_ok() {
+            self.active.packer.push(&record, 0, 0, |_| ());
+            self.schedule();
+            return Ok(());
+        }
+        self.queue_reply(Transfer::bare(record, Notify::NONE))
     }
 
-    fn queue_reply(&mut self, reply: Transfer) -> Result<Taken, Failure> {
+    fn queue_reply(&mut self, reply: Transfer) -> Result<(), Failure> {
         if self.active.replies.len() >= MAX_AWAITED {
             return Err(Failure::Protocol);
         }
         self.active.replies.push_back(Job::Transfer(reply));
         self.schedule();
-        Ok(Taken::Wholly)
+        Ok(())
     }
 
     fn on_reply(&mut self, outcome: Result<u64, Denial>) -> Result<(), Failure> {

@@ -197,7 +197,7 @@ impl Conn<'_> {
     }
 
     /// Whether [`queue`](Self::queue) may take `transfer` from the application.
-    pub fn check(&self, record: &Record, size: usize) -> Result<(), SendError> {
+    pub fn may_queue(&self, record: &Record, size: usize) -> Result<(), SendError> {
         if record.accesses_memory() {
             self.check_supported()?;
         }
@@ -225,7 +225,7 @@ impl Conn<'_> {
         if is_open
             && self.active.is_flushed()
             && !is_unsynced
-            && !self.common.outbox.has_completions()
+            && !self.common.outbox.has_completions_of(self.ep.handle)
         {
             return Flush::Done;
         }
@@ -256,17 +256,12 @@ impl Conn<'_> {
     }
 
     /// Gives an idle peer something to acknowledge, so that its death would show.
-    pub fn ping(&mut self) {
-        if self.ep.state != State::Open
-            || !self.active.is_flushed()
-            || !self.active.replies.is_empty()
-        {
-            return;
-        }
-        if self.make_room(usize::MAX).is_err() {
-            return;
+    pub fn ping(&mut self) -> Result<(), Blocked> {
+        if !self.is_clear() || !self.active.is_flushed() {
+            return Ok(());
         }
         if self.ep.is_stock() {
+            self.make_room(usize::MAX)?;
             let body = stock::KEEPALIVE_BODY;
             self.active
                 .packer
@@ -275,5 +270,6 @@ impl Conn<'_> {
             self.active.packer.close();
         }
         self.hurry();
+        Ok(())
     }
 }

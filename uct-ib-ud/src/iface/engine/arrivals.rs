@@ -47,7 +47,7 @@ impl Engine {
             }
             Packet::Request => return None,
         };
-        self.common.hold.on_progress();
+        self.common.hold.on_progress(self.common.ticker.now());
         self.receipt = Some(Receipt(ep, packet));
         Some(Message { ep, id, data, backing: Backing::Skb(skb), keeper })
     }
@@ -112,16 +112,16 @@ impl Engine {
         if is_usual && header.kind == Kind::Ack {
             return self.conn(id).on_ack(header, datagram.body);
         }
-        if ((is_usual && header.kind == Kind::Data) || self.on_unusual(*header, datagram))
+        if ((is_usual && header.kind == Kind::Data) || self.takes_unusual_data(*header, datagram))
             && let Err(failure) = self.conn(id).on_data(header, datagram)
         {
             self.fail(id, failure);
         }
     }
 
-    /// True if it is data, for an endpoint that takes it.
+    /// Handles all but data and acks for an established endpoint. True if it is data to take.
     #[inline(never)]
-    fn on_unusual(&mut self, header: extended::Header, datagram: Datagram<'_>) -> bool {
+    fn takes_unusual_data(&mut self, header: extended::Header, datagram: Datagram<'_>) -> bool {
         let header = &header;
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
@@ -224,15 +224,19 @@ impl Engine {
                 self.conn(id).on_stock(header, datagram);
                 self.finish_stock_close(id);
             }
-            _ => {
-                drops.no_endpoint += 1;
-                if reply.is_some() && header.psn.restore(ep.head) == ep.head + 1 {
-                    ep.head = ep.head + 1;
-                }
-                if header.ack_request || reply.is_some() {
-                    self.answer_for_ended(id);
-                }
-            }
+            _ => self.on_stock_for_ended(header),
+        }
+    }
+
+    /// Nothing new is accepted but a connect reply, which UCX must have acknowledged.
+    fn on_stock_for_ended(&mut self, header: &stock::Header) {
+        self.common.counters.drops.no_endpoint += 1;
+        let (is_reply, ep) = (header.kind == stock::Kind::Control, self.ep(header.to));
+        if is_reply && header.psn.restore(ep.head) == ep.head + 1 {
+            ep.head = ep.head + 1;
+        }
+        if is_reply || header.ack_request {
+            self.answer_for_ended(header.to);
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::iface::active::Completion;
 use crate::iface::agenda::Timer;
 use crate::iface::endpoint::{EpCore, Marks, Owner, Parting, State};
 use crate::iface::event::{Ep, EpError, Event, Notify};
+use crate::iface::inbox::Delivery;
 use crate::iface::job::{Job, Transfer};
 use crate::iface::peer::{PeerId, RouteState};
 use crate::wire::extended::{self, Flags, Kind, ReturnAddress};
@@ -37,6 +38,10 @@ impl Engine {
                 let deadline = self.common.ticker.read() + deadline;
                 let mut conn = self.conn(id);
                 conn.begin_closing(deadline, notify);
+                if conn.ep.marks.has(Marks::UNSYNCED) {
+                    // Or the close would succeed over an access that was refused.
+                    conn.queue_job(Job::Flush(Notify::NONE), false);
+                }
                 conn.queue_job(Job::Transfer(Transfer::bare(Record::Close, Notify::NONE)), false);
                 conn.hurry();
                 self.finish_stock_close(id);
@@ -123,7 +128,7 @@ impl Engine {
         if is_news {
             // The ends of its operations come first, where the link allows.
             self.common.settle();
-            self.common.report(Event::Failed(error));
+            self.common.deliver_last(Delivery::Event(Event::Failed(error)));
         }
     }
 

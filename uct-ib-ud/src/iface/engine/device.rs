@@ -96,5 +96,8 @@ impl Engine {
                 self.fail(id, Failure::Device);
             }
         }
+        for (ep, transfer) in self.common.tallies.take_deferred() {
+            self.drop_transfer(ep, transfer, Failure::Device);
+        }
     }
 }

@@ -135,7 +135,9 @@ impl Engine {
         self.find(ep).filter(|id| self.common.listeners.undecided.contains_key(id))
     }
 
-    fn find_request(&self, request: &ConnectionRequest) -> Result<EpId, Error> {
+    fn find_request(&mut self, request: &ConnectionRequest) -> Result<EpId, Error> {
+        // Answered requests are dropped too, and must not pile up.
+        self.refuse_dropped_requests();
         let is_ours = Arc::ptr_eq(&request.dropped, &self.common.listeners.dropped);
         let id = self.find_undecided(request.ep).filter(|_| is_ours);
         id.ok_or(Error::Usage(
@@ -184,7 +186,8 @@ impl Engine {
         data: &[u8],
     ) -> Result<(), Error> {
         private_data(data)?;
-        self.refuse(self.find_request(request)?, Refusal::Rejected(reason), data);
+        let id = self.find_request(request)?;
+        self.refuse(id, Refusal::Rejected(reason), data);
         self.serve();
         Ok(())
     }

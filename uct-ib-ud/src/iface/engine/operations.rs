@@ -98,7 +98,7 @@ impl Engine {
     pub fn submit(&mut self, ep: Ep, transfer: Transfer) -> Result<(), (SendError, Transfer)> {
         match self
             .sender(ep)
-            .and_then(|conn| conn.check(&transfer.record, transfer.size()).map(|()| conn))
+            .and_then(|conn| conn.may_queue(&transfer.record, transfer.size()).map(|()| conn))
         {
             Ok(mut conn) => {
                 conn.queue(transfer);
@@ -126,6 +126,9 @@ impl Engine {
     }
 
     pub fn drop_transfer(&mut self, ep: Ep, transfer: Transfer, cause: Failure) {
+        if let Ok(id) = self.usable(ep) {
+            return self.conn(id).fail_transfer(transfer, cause);
+        }
         self.common.outbox.complete(
             Completion { ep, notify: transfer.notify, buf: transfer.into_buf() },
             Err(cause),
@@ -173,7 +176,7 @@ impl Engine {
 
     pub fn check(&mut self, handle: Ep, notify: Notify) -> Result<(), SendError> {
         let mut conn = self.conn(self.usable(handle)?);
-        conn.ping();
+        conn.ping()?;
         if notify.is_wanted() {
             conn.queue_job(Job::Flush(notify), true);
         }
@@ -227,7 +230,10 @@ impl Engine {
         };
         let conn = self.conn(id);
         conn.active.posted.push_back(region);
-        conn.common.intake.has_relief = true;
+        if conn.active.status.is_stuck {
+            conn.common.agenda.busy.push_front(id);
+            conn.common.intake.has_relief = true;
+        }
         Ok(())
     }
 
@@ -237,7 +243,7 @@ impl Engine {
         if is_paused {
             self.common.intake.leave_line(id);
         } else if self.active_conn(id).is_some_and(|conn| conn.active.status.is_stuck) {
-            self.common.agenda.busy.push(id);
+            self.common.agenda.busy.push_front(id);
             self.common.intake.has_relief = true;
         }
     }

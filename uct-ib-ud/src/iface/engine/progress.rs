@@ -8,6 +8,7 @@ use uct_core::Interest;
 
 use super::Engine;
 use crate::iface::active::AckOwed;
+use crate::iface::common::Common;
 use crate::iface::event::Event;
 use crate::iface::inbox::{Delivery, Inbox};
 use crate::iface::peer::RouteState;
@@ -51,8 +52,8 @@ impl Engine {
     /// Takes in what has arrived, and moves what there is for the handler into `inbox`.
     #[inline(never)]
     pub fn fill(&mut self, inbox: &mut Inbox) {
-        self.common.hold.on_progress();
-        self.take_in(&mut inbox.arrivals);
+        self.common.hold.on_progress(self.common.ticker.now());
+        self.on_arrivals(&mut inbox.arrivals);
         if self.common.outbox.is_settling() {
             self.common.settle();
         }
@@ -65,7 +66,7 @@ impl Engine {
     /// The end of a progress call: takes back the inbox's buffers, and sends what is due.
     #[inline(never)]
     pub fn finish_progress(&mut self, inbox: &mut Inbox, round: Round) {
-        // A lone message has not been through `take_in`.
+        // A lone message has not been through `on_arrivals`.
         self.note_wait(&mut inbox.arrivals);
         self.catch_up();
         if self.common.intake.deferred > 0 {
@@ -77,7 +78,7 @@ impl Engine {
         self.finish(&mut inbox.arrivals, round == Round::Ticked);
         let common = &self.common;
         self.is_quiet = common.deliveries.is_empty()
-            && common.async_deliveries.is_empty()
+            && common.intake.deferred_async == 0
             && common.agenda.pending.scheduled() == 0
             && !common.outbox.is_settling()
             && !self.has_errands()
@@ -87,7 +88,7 @@ impl Engine {
     #[cold]
     fn forget_delivered(&mut self) {
         let waiting = self.common.deliveries.iter_mut().take(self.deferred);
-        self.common.intake.deferred = waiting.map(|delivery| delivery.defer(&[], false)).sum();
+        self.common.intake.deferred = waiting.map(|delivery| delivery.set_aside(&[], false)).sum();
         self.common.intake.review();
     }
 
@@ -133,7 +134,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_in(&mut self, arrivals: &mut Arrivals) {
+    fn on_arrivals(&mut self, arrivals: &mut Arrivals) {
         self.note_wait(arrivals);
         self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
         for incoming in &arrivals.datagrams {
@@ -164,17 +165,28 @@ impl Engine {
     #[cold]
     fn run_errands(&mut self) {
         if !self.common.intake.is_full && mem::take(&mut self.common.intake.has_relief) {
-            for id in mem::take(&mut self.common.agenda.busy) {
-                if let Some(Err(failure)) = self.active_conn(id).map(|mut conn| conn.relieve()) {
-                    self.fail(id, failure);
-                }
-            }
+            self.relieve();
         }
         while let Some((ep, transfer)) = self.common.tallies.triggered.pop_front() {
             self.trigger(ep, transfer);
         }
         self.refuse_dropped_requests();
         self.remove_idle_peers();
+    }
+
+    /// Lets busy endpoints try again, in the order that they stopped.
+    fn relieve(&mut self) {
+        for _ in 0..self.common.agenda.busy.len() {
+            let Some(id) = self.common.agenda.busy.pop_front() else { break };
+            if let Some(Err(failure)) = self.active_conn(id).map(|mut conn| conn.relieve()) {
+                self.fail(id, failure);
+            }
+            // No space for this one is none for those behind it. The end of a message brings more.
+            let busy = &mut self.common.agenda.busy;
+            if self.common.intake.is_next_in_line(id) && busy.back() == Some(&id) {
+                return busy.rotate_right(1);
+            }
+        }
     }
 
     #[inline(always)]
@@ -268,7 +280,7 @@ impl Engine {
         let datagrams =
             arrivals.datagrams.len().max(arrivals.buffers.len()) + arrivals.foreign as usize;
         self.common.counters.drops.foreign += mem::take(&mut arrivals.foreign);
-        self.take_in(&mut arrivals);
+        self.on_arrivals(&mut arrivals);
         self.defer_deliveries(&arrivals.buffers);
         self.send_lazy_acks();
         self.finish(&mut arrivals, true);
@@ -282,7 +294,7 @@ impl Engine {
     fn defer_deliveries(&mut self, arrived: &[Skb]) {
         let (intake, deliveries) = (&mut self.common.intake, &mut self.common.deliveries);
         for delivery in &mut deliveries[self.deferred..] {
-            intake.deferred += delivery.defer(arrived, intake.keeper.may_share);
+            intake.deferred += delivery.set_aside(arrived, intake.keeper.may_share);
         }
         self.deferred = deliveries.len();
         intake.review();
@@ -305,7 +317,7 @@ impl Engine {
 
 impl uct_core::Engine for Engine {
     fn run_in_background(&mut self) -> bool {
-        self.common.hold.on_progress();
+        self.common.hold.on_progress(self.common.ticker.now());
         self.next_slow_poll = Time(0);
         let mut budget = self.common.params.settings.rx_async_max_poll;
         loop {
@@ -318,17 +330,18 @@ impl uct_core::Engine for Engine {
     }
 
     fn arm(&mut self) -> bool {
-        let queued = self.common.deliveries.len()
-            + self.common.async_deliveries.len()
-            + self.common.agenda.pending.scheduled();
+        let queued = |common: &Common| {
+            common.deliveries.len()
+                + common.async_deliveries.len()
+                + common.agenda.pending.scheduled()
+        };
+        let queued_before = queued(&self.common);
         self.common.hold.on_sleep();
         self.common.outbox.link.arm();
         self.next_slow_poll = Time(0);
         let datagrams = self.pass();
-        let now_queued = self.common.deliveries.len()
-            + self.common.async_deliveries.len()
-            + self.common.agenda.pending.scheduled();
-        datagrams == 0 && now_queued == queued && !self.has_work()
+
+        datagrams == 0 && queued(&self.common) == queued_before && !self.has_work()
     }
 
     fn has_undelivered(&self, interest: Interest) -> bool {

@@ -12,8 +12,8 @@ use crate::settings::Dialect;
 use crate::wire::number::{EpId, Tag};
 
 const MOST_SPARE_BLOCKS: usize = 1024;
-/// A block whose window has been this long is not kept: few endpoints would need its memory.
-const LARGE_WINDOW: usize = 64;
+/// Few endpoints would need the memory of a block that has had a queue this long.
+const LARGE_QUEUE: usize = 64;
 const MOST_LARGE_SPARES: usize = 16;
 
 impl Engine {
@@ -104,7 +104,7 @@ impl Engine {
             moved.status.position = position;
         }
         active.offer = None;
-        let most = if active.window.capacity() > LARGE_WINDOW {
+        let most = if active.longest_queue() > LARGE_QUEUE {
             MOST_LARGE_SPARES
         } else {
             MOST_SPARE_BLOCKS

@@ -81,9 +81,7 @@ impl Engine {
                 }
             }
             Timer::CloseDeadline(id) => {
-                if self.active_conn(id).is_some_and(|conn| {
-                    conn.active.closing.as_ref().is_some_and(|closing| closing.deadline == at)
-                }) {
+                if self.active_conn(id).is_some_and(|mut conn| conn.watch_close_deadline()) {
                     self.fail(id, Failure::Deadline);
                 }
             }
@@ -118,6 +116,10 @@ impl Engine {
             failure == Failure::Timeout && !ep.is_stock() && ep.marks.has(Marks::CONFIRMED);
         let life = ep.remote_life;
         self.fail(id, failure);
+        if failure == Failure::PathMtu {
+            let peer = &mut self.peers[peer];
+            (peer.mtu, peer.mtu_probes) = (peer.mtu.min(self.common.params.link.safe_mtu), 0);
+        }
         if self.peers[peer].route == RouteState::Ready {
             self.common.outbox.link.renew_route(peer.route());
         }
@@ -159,7 +161,8 @@ impl Engine {
         if let Some([_, next]) = chosen.map(|ep| ep.ring) {
             let id = self.ep(next).ring[0];
             self.peers[peer].first_ep = next;
-            self.conn(id).ping();
+            // Without a buffer for it, the next round will do.
+            let _ = self.conn(id).ping();
         }
     }
 
