@@ -211,7 +211,7 @@ pub struct Report {
     pub dropped: BTreeMap<Dropped, u64>,
     /// How many calls to `ibv_create_ah` are blocked now.
     pub blocked: u32,
-    /// The call that [`Request::FailCall`] last failed, if it has been reached.
+    /// The call that `Request::FailCall` last failed, if it has been reached.
     pub failed_call: Option<String>,
 }
 

@@ -12,8 +12,9 @@ use crate::wire::stock;
 
 /// The most datagrams that pass without a request for an ack.
 const ACK_INTERVAL: u32 = 32;
-/// What an Ethernet path of 1500 bytes leaves us, over IPv6 and IPv4, and what one of 4200 does.
-const COMMON_MTUS: [u16; 3] = [1440, 1464, 4096];
+/// What paths of 1400 (tunnels), 1450 (VXLAN) and 1500 bytes leave us, over IPv6 and IPv4, and what
+/// one of 4200 does.
+const COMMON_MTUS: [u16; 7] = [1344, 1364, 1394, 1414, 1444, 1464, 4096];
 /// Light traffic asks for no acks, but its round trip must still be followed.
 const LONGEST_SAMPLE_GAP_NS: u64 = 250_000;
 const MTU_PROBE_ROUNDS: u8 = 3;
