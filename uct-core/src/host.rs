@@ -76,6 +76,14 @@ impl<E: Engine> Host<E> {
         self.schedule.set_calls(self.calls);
     }
 
+    /// Spares the driver its next look at whether the application still polls. Called a little more
+    /// often than the tick, it keeps the driver asleep, for a tenth of the cost of waking it.
+    pub fn put_off_tick(&mut self) {
+        if self.has_driver() {
+            self.schedule.put_off_tick();
+        }
+    }
+
     /// Prepares to sleep on this host's descriptor, until the next progress call.
     ///
     /// The descriptor becomes readable when a packet arrives, a timer is due or the driver has

@@ -5,7 +5,8 @@
 //! driver's descriptor      = { engine's descriptors (one shot, only when wanted), alarm }
 //! ```
 //!
-//! The driver *ticks* while the application makes progress calls. A tick that finds none runs
+//! The driver *ticks* while the application makes progress calls, unless that keeps putting the
+//! tick off. A tick that finds none runs
 //! the engine and *parks* on its descriptors and deadline, until the owner locks it again.
 //!
 //! Whatever takes an engine as an argument is called with that engine locked. This orders going
@@ -225,6 +226,17 @@ impl Schedule {
         let quiet =
             !engine.has_undelivered(interest) && engine.arm() && !engine.has_undelivered(interest);
         if quiet { Ok(()) } else { Err(Busy) }
+    }
+
+    /// Moves the driver's next look a whole tick away, if that is all that it waits for.
+    pub(crate) fn put_off_tick(&self) {
+        let state = &mut *self.state.lock();
+        let only_ticks = state.watch == Watch::Absent && state.task.is_none() && state.stand_in_due.is_none();
+        if only_ticks && let Pace::Ticking { next } = &mut state.pace {
+            let now = now();
+            *next = now + self.tick;
+            state.driver_alarm.set(Some(*next), now);
+        }
     }
 
     /// The owner has used the engine for the first time since it armed or the driver ran.

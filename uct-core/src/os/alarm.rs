@@ -39,7 +39,7 @@ impl Alarm {
         self.due
     }
 
-    fn set(&mut self, at: Option<Instant>, now: Instant) {
+    pub(crate) fn set(&mut self, at: Option<Instant>, now: Instant) {
         self.timer.set(at.map(|at| at.saturating_duration_since(now)));
         self.due = at;
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use slab::Slab;
 use uct_core::{Error, Region};
 
+use super::copy::copy;
 use crate::proto::atomic::{Atomic, AtomicOp, Width};
 use crate::wire::record::Denial;
 use crate::wire::remote_key::{Place, RemoteKey};
@@ -165,7 +166,7 @@ impl Exposed {
             (Memory::Foreign(foreign), range) => unsafe { foreign.part(range).as_mut() },
             (Memory::Atomics(_), _) => return Err(Denial::Rights),
         };
-        target.copy_from_slice(data);
+        copy(data, target);
         Ok(())
     }
 

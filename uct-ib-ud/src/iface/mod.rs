@@ -8,6 +8,7 @@ mod agenda;
 mod async_handler;
 mod common;
 mod conn;
+mod copy;
 mod endpoint;
 mod engine;
 mod event;
@@ -21,6 +22,7 @@ mod keep;
 mod listeners;
 #[allow(unsafe_code)]
 mod outbox;
+#[allow(unsafe_code)]
 mod packer;
 mod params;
 mod peer;
@@ -187,7 +189,7 @@ impl Iface {
             drop(engine);
             handler.message(&mut tx, message);
             engine = tx.0.lock();
-            if round == Round::Quiet && engine.may_put_off() {
+            if engine.may_put_off() { inbox.has_ticked = round == Round::Ticked;
                 return work;
             }
         } else {
@@ -204,10 +206,11 @@ impl Iface {
         }
         engine.finish_progress(inbox, round);
         inbox.is_open = false;
-        if engine.common.agenda.pending.scheduled() > 0 {
-            drop(engine);
-            work += run_pending(&mut tx, handler);
-        }
+        let is_heartbeat = round == Round::Ticked && engine.take_heartbeat();
+        let has_pending = engine.common.agenda.pending.scheduled() > 0;
+        drop(engine);
+        if has_pending { work += run_pending(&mut tx, handler); }
+        if is_heartbeat { self.host.put_off_tick(); }
         work
     }
 
@@ -282,7 +285,7 @@ impl Iface {
 #[inline(never)]
 fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
     let calls = if inbox.deliveries.is_empty() { 0 } else { inbox.dispatch(tx, handler) };
-    tx.0.lock().finish_progress(inbox, Round::Busy);
+    let round = if std::mem::take(&mut inbox.has_ticked) { Round::Ticked } else { Round::Busy }; tx.0.lock().finish_progress(inbox, round);
     inbox.is_open = false;
     calls
 }

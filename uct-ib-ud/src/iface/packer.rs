@@ -1,5 +1,7 @@
 //! The datagram that an endpoint is filling.
 
+use std::ptr::NonNull;
+
 use ucs_util::Skb;
 
 use crate::link::Segment;
@@ -50,7 +52,8 @@ pub(super) struct Packer {
     /// How far the buffer may be filled; zero once nothing more may join.
     limit: usize,
     skb: Option<Skb>,
-    run_at: usize,
+ /// The first byte of `skb`, so that joining a run needs no look at it.
+ start: NonNull<u8>, run_at: usize,
     run_count: u32,
     tail: Segment,
     kind: stock::Kind,
@@ -59,14 +62,16 @@ pub(super) struct Packer {
     pub is_urgent: bool,
 }
 
+// SAFETY: `start` points into `skb`, which is `Send`.
+unsafe impl Send for Packer {}
+
 impl Default for Packer {
     fn default() -> Self {
         Self {
             run: RunKey::NONE,
             used: 0,
             limit: 0,
-            skb: None,
-            run_at: 0,
+            skb: None, start: NonNull::dangling(), run_at: 0,
             run_count: 0,
             tail: Segment::EMPTY,
             kind: stock::Kind::Put,
@@ -91,7 +96,7 @@ impl Packer {
     /// Prepares a datagram of up to `limit` bytes, which opens with the first thing written.
     #[inline(always)]
     pub fn start(&mut self, skb: Option<Skb>, limit: usize) {
-        debug_assert!(!self.is_open);
+        debug_assert!(!self.is_open); self.run = RunKey::NONE;
         if let Some(skb) = skb {
             self.skb.get_or_insert(skb);
         }
@@ -112,17 +117,16 @@ impl Packer {
         len: usize,
         fill: F,
     ) -> Result<(), F> {
-        if self.run == RunKey::new(id, len)
-            && let (start, end) = (self.used, self.used + len)
-            && end <= self.limit
-            && let Some(space) = self.skb.as_mut().and_then(|skb| skb.get_mut(start..end))
-        {
-            fill(space);
-            self.used = end;
-            self.run_count += 1;
-            return Ok(());
+        let end = self.used.wrapping_add(len);
+        if self.run != RunKey::new(id, len) || end > self.limit {
+            return Err(fill);
         }
-        Err(fill)
+        // SAFETY: while there is a run, `start` is that of `skb`, which nothing else refers to and
+        // which is at least `limit` long. The run's length is short, so `end` has not wrapped.
+        fill(unsafe { NonNull::slice_from_raw_parts(self.start.add(self.used), len).as_mut() });
+        self.used = end;
+        self.run_count += 1;
+        Ok(())
     }
 
     /// Adds a message that starts a run. The caller has checked [`room`](Self::room).
@@ -130,9 +134,7 @@ impl Packer {
     pub fn start_run(&mut self, id: AmId, len: usize, fill: impl FnOnce(&mut [u8])) {
         self.run_at = self.push(&Record::Run { id, count: 1 }, len, len, fill);
         self.run_count = 1;
-        if len > 0 {
-            self.run = RunKey::new(id, len);
-        }
+        if let Some(skb) = self.skb.as_ref().filter(|skb| len > 0 && self.limit <= skb.len()) { (self.run, self.start) = (RunKey::new(id, len), skb.start()); }
     }
 
     /// Adds a record that announces `len` bytes, of which `fill` writes the first `here`.

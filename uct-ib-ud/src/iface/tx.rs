@@ -6,7 +6,8 @@ use std::time::Duration;
 use ucs_util::Memory;
 use uct_core::{Access, Buf, Error, Guard, Region, SendError};
 
-use super::conn::{MAX_ZCOPY_HEADER, gather};
+use super::conn::MAX_ZCOPY_HEADER;
+use super::copy::{copy, gather};
 use super::engine::Engine;
 use super::event::{Ep, Flush, Notify, Token};
 use super::job::{Content, Transfer};
@@ -92,7 +93,7 @@ impl Tx<'_> {
     /// Sends a copy of `data`, which may be of any length that the peer takes.
     #[inline(always)]
     pub fn am_short(&mut self, ep: Ep, id: AmId, data: &[u8]) -> Result<(), SendError> {
-        self.am_bcopy(ep, id, data.len(), |out| out.copy_from_slice(data))
+        self.am_bcopy(ep, id, data.len(), #[inline(always)] |out| copy(data, out))
     }
 
     /// Sends a copy of `parts`, as one message.

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use uct_core::{Buf, Error, Failure, Guard, Region, SendError};
 
+use super::copy::copy;
 use super::engine::Engine;
 use super::event::{Count, Counter, Ep, Notify};
 use super::exposed::{AtomicRegion, Foreign, Memory, Rights};
@@ -111,7 +112,7 @@ impl Tx<'_> {
         data: &[u8],
         notify: impl Into<Notify>,
     ) -> Result<(), SendError> {
-        self.put_bcopy(ep, to, data.len(), |out| out.copy_from_slice(data), notify)
+        self.put_bcopy(ep, to, data.len(), |out| copy(data, out), notify)
     }
 
     /// Writes the `len` bytes that `pack` writes, on the terms of [`am_bcopy`](Self::am_bcopy).

@@ -105,8 +105,9 @@ ucs_config::settings! {
         seg_size: usize = 8192 => IB, Size(256..=1 << 30);
         /// Entries in the send queue.
         tx_queue_len: usize = 256 => IB, QUEUE_LEN;
-        /// Entries in the receive queue.
-        rx_queue_len: usize = 4096 => IB, QUEUE_LEN;
+        /// Entries in the receive queue. The default holds one full window and stays in the cache;
+        /// raise it if many stock UCX peers, which take no credit, send at once.
+        rx_queue_len: usize = 1280 => IB, QUEUE_LEN;
         /// Receives posted before progress is enabled.
         rx_queue_len_init: usize = 128 => UD, Count(1..=MAX_QUEUE_LEN);
         /// Receives posted at once.

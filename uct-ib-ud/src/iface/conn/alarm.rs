@@ -66,6 +66,11 @@ impl Conn<'_> {
         if self.active.status.alarm != Alarm::Wanted {
             return;
         }
+        let (now, at) = (self.common.ticker.now(), self.active.status.alarm_at); if !self.awaits_peer() && now < at && at <= now + IDLE_GRACE {
+            // What asked for it is answered already, and the last one is still to ring.
+            self.active.status.alarm = Alarm::Far;
+            return;
+        }
         let wait = if self.awaits_peer() { self.first_wait() } else { IDLE_GRACE };
         self.active.status.watchdog.shorten(wait);
         self.set_watching_alarm();

@@ -4,6 +4,7 @@ use uct_core::{Buf, Failure, Region};
 
 use super::{Blocked, Conn};
 use crate::iface::active::{Awaited, Completion};
+use crate::iface::copy::gather;
 use crate::iface::endpoint::{Marks, State};
 use crate::iface::event::Notify;
 use crate::iface::job::{Content, Job, Transfer};
@@ -298,12 +299,3 @@ impl Conn<'_> {
     }
 }
 
-/// Copies `parts`, which are as long as `out` together, one after the other.
-#[inline]
-pub(in crate::iface) fn gather(parts: &[&[u8]], mut out: &mut [u8]) {
-    for part in parts.iter().filter(|part| !part.is_empty()) {
-        let (front, rest) = out.split_at_mut(part.len());
-        front.copy_from_slice(part);
-        out = rest;
-    }
-}

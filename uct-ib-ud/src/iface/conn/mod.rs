@@ -23,7 +23,7 @@ mod transmit;
 use uct_core::Failure;
 
 pub(super) use alarm::Activity;
-pub(super) use jobs::gather;
+
 pub(super) use receive::Datagram;
 pub(super) use send::{MAX_ZCOPY_HEADER, MESSAGE_OVERHEAD};
 

@@ -52,7 +52,7 @@ pub(super) struct Engine {
     /// How many of the deliveries are counted as deferred.
     deferred: usize,
     resolving: usize,
-    next_slow_poll: Time,
+    next_slow_poll: Time, next_heartbeat: Time,
     is_receive_enabled: bool,
     is_broken: bool,
     doors: listen::Doors,
@@ -83,7 +83,7 @@ impl Engine {
             link_events: Vec::new(),
             deferred: 0,
             resolving: 0,
-            next_slow_poll: Time(0),
+            next_slow_poll: Time(0), next_heartbeat: Time(0),
             is_receive_enabled: false,
             is_broken: false,
             doors: listen::Doors::default(),

@@ -52,8 +52,18 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
-    pub(super) fn set_alarms(&mut self) {
+    /// Whether it is time to show the background driver that the application is polling.
+    #[inline]
+    pub fn take_heartbeat(&mut self) -> bool {
+        let now = self.common.ticker.now();
+        let is_due = now >= self.next_heartbeat;
+        if is_due {
+            self.next_heartbeat = now + self.common.params.settings.async_timer_tick * 7 / 8;
+        }
+        is_due
+    }
+
+    #[inline(never)] pub(super) fn set_alarms(&mut self) {
         self.common.ticker.read();
         while let Some(id) = self.common.agenda.unarmed.pop() {
             if let Some(mut conn) = self.active_conn(id) {

@@ -85,9 +85,8 @@ impl Receiver {
         healthy
     }
 
-    /// Delivers a good datagram for which `arrivals` has room, or does nothing. It calls no
-    /// function, and so has few registers to save.
-    #[inline(never)]
+    /// Delivers a good datagram for which `arrivals` has room, or does nothing.
+#[inline(always)]
     fn take_usual(&mut self, index: usize, arrivals: &mut Arrivals) -> bool {
         let Some(completion) = self.completions.get(index) else { return false };
         if arrivals.buffers.len() != arrivals.buffers.capacity()
