@@ -61,7 +61,10 @@ impl Store {
 /// One buffer of a [`Pool`], aligned to a cache line and holding whatever it held before.
 ///
 /// [`Pool::put`] is the quick way back. Dropping it, on any thread, returns it too.
-pub struct Skb {
+pub struct Skb(Box<Slot>);
+
+/// Boxed, since a buffer is moved several times for each datagram.
+struct Slot {
     place: Place,
     store: Arc<Store>,
     /// Once set, this owns the place, and the `Skb` only reads it.
@@ -94,14 +97,17 @@ impl AsRef<[u8]> for SharedSkb {
 
 impl Skb {
     fn new(place: Place, store: &Arc<Store>) -> Self {
-        Self { place, store: store.clone(), lease: OnceCell::new() }
+        Self(Box::new(Slot { place, store: store.clone(), lease: OnceCell::new() }))
     }
 
     /// Lends the bytes for any length of time. Writing to the buffer then panics.
     pub fn share(&self) -> SharedSkb {
         SharedSkb(
-            self.lease
-                .get_or_init(|| Arc::new(Lease { place: self.place, store: self.store.clone() }))
+            self.0
+                .lease
+                .get_or_init(|| {
+                    Arc::new(Lease { place: self.0.place, store: self.0.store.clone() })
+                })
                 .clone(),
         )
     }
@@ -109,13 +115,13 @@ impl Skb {
     /// The key of the memory that the buffer lies in.
     #[inline]
     pub fn key(&self) -> LocalKey {
-        self.place.key
+        self.0.place.key
     }
 
     /// The first byte, for a device to write through while nothing borrows the buffer.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
-        self.place.start
+        self.0.place.start
     }
 }
 
@@ -125,26 +131,26 @@ impl Deref for Skb {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: `store` keeps the chunk mapped, and only this `Skb` could write to the place.
-        unsafe { slice::from_raw_parts(self.place.start.as_ptr(), self.place.len as usize) }
+        unsafe { slice::from_raw_parts(self.0.place.start.as_ptr(), self.0.place.len as usize) }
     }
 }
 
 impl DerefMut for Skb {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        assert!(self.lease.get().is_none(), "the buffer is shared");
+        assert!(self.0.lease.get().is_none(), "the buffer is shared");
         // SAFETY: as in `deref`, `self` is borrowed exclusively, and the bytes are not lent.
-        unsafe { slice::from_raw_parts_mut(self.place.start.as_ptr(), self.place.len as usize) }
+        unsafe { slice::from_raw_parts_mut(self.0.place.start.as_ptr(), self.0.place.len as usize) }
     }
 }
 
 impl fmt::Debug for Skb {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Skb").field("len", &self.place.len).finish_non_exhaustive()
+        f.debug_struct("Skb").field("len", &self.0.place.len).finish_non_exhaustive()
     }
 }
 
-impl Drop for Skb {
+impl Drop for Slot {
     fn drop(&mut self) {
         if self.lease.get().is_none() {
             self.store.take_back(self.place);
@@ -205,8 +211,8 @@ impl Pool {
     /// Takes back a buffer that came from this pool.
     #[inline]
     pub fn put(&mut self, skb: Skb) {
-        debug_assert!(Arc::ptr_eq(&skb.store, &self.store));
-        if skb.lease.get().is_none() {
+        debug_assert!(Arc::ptr_eq(&skb.0.store, &self.store));
+        if skb.0.lease.get().is_none() {
             self.free.push(skb);
         }
     }

@@ -231,7 +231,8 @@ impl Schedule {
     /// Moves the driver's next look a whole tick away, if that is all that it waits for.
     pub(crate) fn put_off_tick(&self) {
         let state = &mut *self.state.lock();
-        let only_ticks = state.watch == Watch::Absent && state.task.is_none() && state.stand_in_due.is_none();
+        let only_ticks =
+            state.watch == Watch::Absent && state.task.is_none() && state.stand_in_due.is_none();
         if only_ticks && let Pace::Ticking { next } = &mut state.pace {
             let now = now();
             *next = now + self.tick;

@@ -38,6 +38,8 @@ pub(super) struct Common {
     pub async_ids: u32,
     /// Whether what is being received now had to wait for this host.
     pub is_late: bool,
+    /// Whether it is a single datagram, so that an answer has no doorbell to share.
+    pub is_single_arrival: bool,
     pub exposed: Exposed,
     pub tallies: Tallies,
     pub listeners: Listeners,
@@ -68,6 +70,7 @@ impl Common {
             async_deliveries: Vec::new(),
             async_ids: 0,
             is_late: false,
+            is_single_arrival: false,
             exposed: Exposed::default(),
             tallies: Tallies::default(),
             listeners: Listeners::default(),

@@ -71,8 +71,8 @@ pub(super) struct Inbox {
     pub keeper: Keeper,
     /// Whether a progress call has yet to finish. Between calls, it was put off or it panicked.
     pub is_open: bool,
- /// Whether the call that was put off had read the clock.
- pub has_ticked: bool,
+    /// Whether the call that was put off had read the clock.
+    pub has_ticked: bool,
 }
 
 impl Inbox {
@@ -84,7 +84,8 @@ impl Inbox {
             made: 0,
             spent: Vec::new(),
             keeper,
-            is_open: false, has_ticked: false,
+            is_open: false,
+            has_ticked: false,
         }
     }
 

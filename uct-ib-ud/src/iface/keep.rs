@@ -1,5 +1,6 @@
 //! The memory that received bytes lie in, and how they outlast a progress call.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -106,7 +107,7 @@ impl Drop for Kept {
         self.ledger.kept.fetch_sub(self.buf.len() + OVERHEAD, Ordering::Relaxed);
         if self.is_reusable
             && let Ok(mut returned) = self.ledger.returned.try_lock()
-            && returned.len() < Spares::MOST
+            && returned.len() < Spares::SEARCH
             && returned.iter().chain([&self.buf]).map(|buf| buf.len()).sum::<usize>()
                 <= Spares::MOST_BYTES
         {
@@ -118,22 +119,30 @@ impl Drop for Kept {
 /// Buffers for large messages, reused because fresh pages cost more than the copy into them.
 #[derive(Debug, Default)]
 pub(super) struct Spares {
-    regions: Vec<Region>,
+    regions: VecDeque<Region>,
     /// Emptied buffers, which spare freezing an allocation.
     shells: Vec<Buf>,
     bytes: usize,
 }
 
 impl Spares {
-    const MOST: usize = 256;
+    const MOST: usize = 1024;
+    const SEARCH: usize = 64;
     const MOST_BYTES: usize = 64 << 20;
 
     /// A region that can hold `len` bytes, unless the system has no room for one.
     pub fn take(&mut self, len: usize) -> Option<Region> {
         let fits = |region: &Region| (len..=2 * len).contains(&region.capacity());
-        if let Some(index) = self.regions.iter().rposition(fits) {
+        if let Some(index) = self
+            .regions
+            .iter()
+            .rev()
+            .take(Self::SEARCH)
+            .position(fits)
+            .map(|back| self.regions.len() - 1 - back)
+        {
             self.bytes -= self.regions[index].capacity();
-            return Some(self.regions.remove(index));
+            return self.regions.remove(index);
         }
         let mut bytes = Vec::new();
         // Sizes are rounded, so that messages of mixed lengths find each other's buffers.
@@ -156,9 +165,9 @@ impl Spares {
 
     pub fn put(&mut self, region: Region) {
         self.bytes += region.capacity();
-        self.regions.push(region);
+        self.regions.push_back(region);
         while self.regions.len() > Self::MOST || self.bytes > Self::MOST_BYTES {
-            self.bytes -= self.regions.remove(0).capacity();
+            self.bytes -= self.regions.pop_front().map_or(0, |oldest| oldest.capacity());
         }
     }
 }

@@ -189,7 +189,8 @@ impl Iface {
             drop(engine);
             handler.message(&mut tx, message);
             engine = tx.0.lock();
-            if engine.may_put_off() { inbox.has_ticked = round == Round::Ticked;
+            if engine.may_put_off() {
+                inbox.has_ticked = round == Round::Ticked;
                 return work;
             }
         } else {
@@ -209,8 +210,12 @@ impl Iface {
         let is_heartbeat = round == Round::Ticked && engine.take_heartbeat();
         let has_pending = engine.common.agenda.pending.scheduled() > 0;
         drop(engine);
-        if has_pending { work += run_pending(&mut tx, handler); }
-        if is_heartbeat { self.host.put_off_tick(); }
+        if has_pending {
+            work += run_pending(&mut tx, handler);
+        }
+        if is_heartbeat {
+            self.host.put_off_tick();
+        }
         work
     }
 
@@ -285,7 +290,8 @@ impl Iface {
 #[inline(never)]
 fn resume(tx: &mut Tx<'_>, inbox: &mut Inbox, handler: &mut (impl Handler + ?Sized)) -> usize {
     let calls = if inbox.deliveries.is_empty() { 0 } else { inbox.dispatch(tx, handler) };
-    let round = if std::mem::take(&mut inbox.has_ticked) { Round::Ticked } else { Round::Busy }; tx.0.lock().finish_progress(inbox, round);
+    let round = if std::mem::take(&mut inbox.has_ticked) { Round::Ticked } else { Round::Busy };
+    tx.0.lock().finish_progress(inbox, round);
     inbox.is_open = false;
     calls
 }

@@ -14,13 +14,13 @@ use super::active::Completion;
 use super::event::Ep;
 use super::packer::Body;
 use crate::link::{Link, MAX_HEADER, Outgoing, RouteId, Segment, Ticket};
-use crate::wire::extended;
 use crate::wire::record::{self, Record};
+use crate::wire::{extended, stock};
 
 /// The most bytes of a body that may come ahead of its tail.
 pub(super) const MAX_PREFIX: usize = MAX_HEADER - extended::HEADER_LEN;
 /// A body this short is copied behind its header, and so never read late.
-pub(super) const SHORT_BODY: usize = 40;
+const SHORT_BODY: usize = 40;
 /// Room that data leaves for acks and other control packets.
 const CONTROL_RESERVE: usize = 16;
 
@@ -147,16 +147,23 @@ impl Outbox {
         }
     }
 
-    /// Sends `header` and the `len` bytes that `fill` writes, of at most [`SHORT_BODY`], and only
-    /// then makes the body that keeps them. Nothing may be staged, and the pool must have a buffer.
+    /// Sends `header` and the `len` bytes that `fill` writes. A short body goes first, and is kept
+    /// afterwards. Nothing may be staged, and the pool must have a buffer ready.
     #[inline(always)]
-    pub fn send_short<const N: usize>(
+    pub fn send_alone<const N: usize>(
         &mut self,
         route: RouteId,
         header: [u8; N],
         len: usize,
         fill: impl FnOnce(&mut [u8]),
-    ) -> Option<Skb> {
+    ) -> Body {
+        let mut body = Body { len: len as u16, ..Body::bare(stock::Kind::Put) };
+        if len > SHORT_BODY {
+            fill(&mut body.skb.insert(self.pool.get().expect("one is ready"))[..len]);
+            self.stage(route, header, &body, false);
+            self.ring();
+            return body;
+        }
         let out = &mut self.staged[0];
         out.header[..N].copy_from_slice(&header);
         fill(&mut out.header[N..][..len]);
@@ -164,9 +171,9 @@ impl Outbox {
             (route, (N + len) as u16, 0, false);
         self.count = 1;
         self.ring();
-        let mut skb = self.pool.get()?;
+        let skb = body.skb.insert(self.pool.get().expect("one is ready"));
         skb[..SHORT_BODY].copy_from_slice(&self.staged[0].header[N..][..SHORT_BODY]);
-        Some(skb)
+        body
     }
 
     /// Stages a datagram that needs no buffer, if there is any room at all.

@@ -52,8 +52,9 @@ pub(super) struct Packer {
     /// How far the buffer may be filled; zero once nothing more may join.
     limit: usize,
     skb: Option<Skb>,
- /// The first byte of `skb`, so that joining a run needs no look at it.
- start: NonNull<u8>, run_at: usize,
+    /// The first byte of `skb`, so that joining a run needs no look at it.
+    start: NonNull<u8>,
+    run_at: usize,
     run_count: u32,
     tail: Segment,
     kind: stock::Kind,
@@ -71,7 +72,9 @@ impl Default for Packer {
             run: RunKey::NONE,
             used: 0,
             limit: 0,
-            skb: None, start: NonNull::dangling(), run_at: 0,
+            skb: None,
+            start: NonNull::dangling(),
+            run_at: 0,
             run_count: 0,
             tail: Segment::EMPTY,
             kind: stock::Kind::Put,
@@ -96,7 +99,8 @@ impl Packer {
     /// Prepares a datagram of up to `limit` bytes, which opens with the first thing written.
     #[inline(always)]
     pub fn start(&mut self, skb: Option<Skb>, limit: usize) {
-        debug_assert!(!self.is_open); self.run = RunKey::NONE;
+        debug_assert!(!self.is_open);
+        self.run = RunKey::NONE;
         if let Some(skb) = skb {
             self.skb.get_or_insert(skb);
         }
@@ -134,7 +138,9 @@ impl Packer {
     pub fn start_run(&mut self, id: AmId, len: usize, fill: impl FnOnce(&mut [u8])) {
         self.run_at = self.push(&Record::Run { id, count: 1 }, len, len, fill);
         self.run_count = 1;
-        if let Some(skb) = self.skb.as_ref().filter(|skb| len > 0 && self.limit <= skb.len()) { (self.run, self.start) = (RunKey::new(id, len), skb.start()); }
+        if let Some(skb) = self.skb.as_ref().filter(|skb| len > 0 && self.limit <= skb.len()) {
+            (self.run, self.start) = (RunKey::new(id, len), skb.start());
+        }
     }
 
     /// Adds a record that announces `len` bytes, of which `fill` writes the first `here`.
@@ -162,7 +168,7 @@ impl Packer {
     }
 
     /// Makes the datagram a stock one, of which `fill` writes the first `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn push_stock(&mut self, kind: stock::Kind, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(&mut self.skb.as_mut().expect("room implies a buffer")[..len]);
         (self.used, self.kind) = (len, kind);

@@ -93,7 +93,13 @@ impl Tx<'_> {
     /// Sends a copy of `data`, which may be of any length that the peer takes.
     #[inline(always)]
     pub fn am_short(&mut self, ep: Ep, id: AmId, data: &[u8]) -> Result<(), SendError> {
-        self.am_bcopy(ep, id, data.len(), #[inline(always)] |out| copy(data, out))
+        self.am_bcopy(
+            ep,
+            id,
+            data.len(),
+            #[inline(always)]
+            |out| copy(data, out),
+        )
     }
 
     /// Sends a copy of `parts`, as one message.

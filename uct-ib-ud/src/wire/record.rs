@@ -158,7 +158,9 @@ impl Record {
     pub fn head_len(&self) -> usize {
         let parameters = match self {
             Self::Put { .. } | Self::Get { .. } => 3,
-            Self::Atomic { .. } => 5,
+            Self::Atomic { atomic, .. } => {
+                4 + usize::from(has_two_operands(atomic_words(atomic.op).0))
+            }
             Self::Reply(_) | Self::Request { .. } | Self::Reject { .. } => 1,
             _ => 0,
         };
@@ -188,12 +190,12 @@ impl Record {
             Self::Atomic { place, atomic, reply } => {
                 let ([key, secret, offset], (code, [a, b])) =
                     (place_words(place), atomic_words(atomic.op));
-                write(
-                    ATOMIC,
-                    reply.into(),
-                    code | (atomic.width.bytes() as u32) << 8,
-                    &[key, secret, offset, a, b],
-                );
+                let word = code | (atomic.width.bytes() as u32) << 8;
+                if has_two_operands(code) {
+                    write(ATOMIC, reply.into(), word, &[key, secret, offset, a, b])
+                } else {
+                    write(ATOMIC, reply.into(), word, &[key, secret, offset, a])
+                }
             }
             Self::Sync => write(SYNC, 0, 0, &[]),
             Self::Reply(Ok(value)) => write(REPLY, 0, 0, &[value]),
@@ -253,7 +255,8 @@ impl Record {
                 let width = [Width::U32, Width::U64]
                     .into_iter()
                     .find(|width| width.bytes() as u32 == word >> 8)?;
-                let op = atomic_op(word as u8, parameter(3)?, parameter(4)?)?;
+                let b = if has_two_operands(word & 0xff) { parameter(4)? } else { 0 };
+                let op = atomic_op(word as u8, parameter(3)?, b)?;
                 Self::Atomic { place: place()?, atomic: Atomic { op, width }, reply: raw.arg != 0 }
             }
             SYNC => Self::Sync,
@@ -307,6 +310,11 @@ fn atomic_words(op: AtomicOp) -> (u32, [u64; 2]) {
         AtomicOp::MaskedSwap { mask, new } => (13, [mask, new]),
         AtomicOp::FloatAdd(a) => (14, [a.to_bits(), 0]),
     }
+}
+
+#[inline]
+fn has_two_operands(code: u32) -> bool {
+    matches!(code, 4 | 12 | 13)
 }
 
 #[inline]

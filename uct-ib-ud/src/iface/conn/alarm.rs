@@ -66,7 +66,8 @@ impl Conn<'_> {
         if self.active.status.alarm != Alarm::Wanted {
             return;
         }
-        let (now, at) = (self.common.ticker.now(), self.active.status.alarm_at); if !self.awaits_peer() && now < at && at <= now + IDLE_GRACE {
+        let (now, at) = (self.common.ticker.now(), self.active.status.alarm_at);
+        if !self.awaits_peer() && now < at && at <= now + IDLE_GRACE {
             // What asked for it is answered already, and the last one is still to ring.
             self.active.status.alarm = Alarm::Far;
             return;

@@ -6,26 +6,25 @@
 use super::Conn;
 use crate::iface::active::AckOwed;
 use crate::iface::endpoint::{Marks, Owner};
-use crate::iface::outbox::SHORT_BODY;
+
 use crate::iface::packer::Body;
 use crate::link::Source;
 use crate::wire::extended;
 use crate::wire::number::AmId;
 use crate::wire::packet::Packet;
-use crate::wire::record::{self, Record};
+use crate::wire::record::Record;
 use crate::wire::stock;
 
 /// With windows this wide, a second datagram in flight need not ask for an ack.
 const AMPLE: u32 = 12;
 
 impl Conn<'_> {
-    /// Whether a message of `len` bytes would leave at once, alone and inline, asking for no ack.
+    /// Whether `len` bytes of data after a `head` would leave at once and alone, asking for no ack.
     #[inline(always)]
-    pub fn is_unhindered(&self, len: usize) -> bool {
+    pub fn is_unhindered(&self, head: usize, len: usize) -> bool {
         let (active, peer, common) = (&*self.active, &*self.peer, &*self.common);
-        len <= (SHORT_BODY - record::HEADER_LEN)
-            .min(common.params.settings.max_message_size)
-            .min(peer.max_message as usize)
+        len <= common.params.settings.max_message_size.min(peer.max_message as usize)
+            && extended::HEADER_LEN + head + len <= peer.mtu.into()
             && self.is_clear()
             && self.ep.owner != Owner::Nobody
             && self.ep.marks.has(Marks::CONFIRMED)
@@ -43,30 +42,46 @@ impl Conn<'_> {
             && common.outbox.pool.has_ready()
     }
 
+    /// Sends `record`, and the `len` bytes that `fill` writes. To a stock peer it is a run of one.
     #[inline(always)]
-    pub fn send_at_once(&mut self, id: AmId, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let (seq, route, kind) =
-            (self.active.window.last() + 1, self.ep.peer.route(), stock::Kind::Message(id));
-        let (skb, len) = if self.ep.is_stock() {
-            let header = self.ep.stock_header(kind, false, seq).to_bytes();
-            (self.common.outbox.send_short(route, header, len, fill), len)
-        } else {
-            let header = extended::Header {
-                serial: self.ep.serial.next().short(),
-                ..self.header(extended::Kind::Data, false, seq)
-            };
-            let fill = |out: &mut [u8]| {
-                Record::Run { id, count: 1 }.write(len, out);
-                fill(&mut out[record::HEADER_LEN..]);
-            };
-            let len = record::HEADER_LEN + len;
-            (self.common.outbox.send_short(route, header.to_bytes(), len, fill), len)
+    pub fn send_at_once(&mut self, record: &Record, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let (seq, route) = (self.active.window.last() + 1, self.ep.peer.route());
+        let body = match *record {
+            Record::Run { id, .. } if self.ep.is_stock() => {
+                let kind = stock::Kind::Message(id);
+                let header = self.ep.stock_header(kind, false, seq).to_bytes();
+                Body { kind, ..self.common.outbox.send_alone(route, header, len, fill) }
+            }
+            _ => {
+                let serial = self.ep.serial.next().short();
+                let header =
+                    extended::Header { serial, ..self.header(extended::Kind::Data, false, seq) };
+                let head = record.head_len();
+                self.common.outbox.send_alone(
+                    route,
+                    header.to_bytes(),
+                    head + len,
+                    #[inline(always)]
+                    |out| {
+                        record.write(len, out);
+                        fill(&mut out[head..]);
+                    },
+                )
+            }
         };
         self.ep.serial.advance();
-        self.common.hold.count_send();
         self.charge();
         self.note_transmission(seq, false);
-        self.await_ack(Body { skb, len: len as u16, ..Body::bare(kind) });
+        self.await_ack(body);
+    }
+
+    /// Answers the last record of the datagram that is being taken in, and acknowledges that.
+    #[inline(always)]
+    pub(super) fn reply_at_once(&mut self, record: &Record) {
+        let head = self.ep.head;
+        self.ep.head = head + 1;
+        self.send_at_once(record, 0, |_| ());
+        self.ep.head = head;
     }
 
     /// Whether the next message may go straight to the handler, with its ack still unread.

@@ -9,6 +9,7 @@ use crate::iface::endpoint::{Marks, State};
 use crate::iface::event::Notify;
 use crate::iface::job::{Content, Job, Transfer};
 use crate::link::Segment;
+use crate::wire::number::Seq;
 use crate::wire::record::Record;
 use crate::wire::stock;
 
@@ -49,7 +50,7 @@ impl Conn<'_> {
             if let Some(failure) = self.objection(&transfer) {
                 self.fail_transfer(transfer, failure);
             } else if self.write_transfer(&mut transfer).is_ok() {
-                self.finish_transfer(transfer);
+                self.finish_transfer(self.active.window.last() + 1, transfer);
             } else {
                 let queue = if is_reply { &mut self.active.replies } else { &mut self.active.jobs };
                 queue.push_front(Job::Transfer(transfer));
@@ -97,7 +98,7 @@ impl Conn<'_> {
     }
 
     /// What is wrong with an operation that was queued before the peer was known.
-    fn objection(&self, transfer: &Transfer) -> Option<Failure> {
+    pub(super) fn objection(&self, transfer: &Transfer) -> Option<Failure> {
         match transfer.record {
             _ if transfer.sent.is_some() => None,
             Record::Put { .. } | Record::Get { .. } | Record::Atomic { .. }
@@ -254,7 +255,7 @@ impl Conn<'_> {
         Ok(())
     }
 
-    fn finish_transfer(&mut self, transfer: Transfer) {
+    pub(super) fn finish_transfer(&mut self, seq: Seq, transfer: Transfer) {
         let (buf, into) = match transfer.content {
             Content::Buf(buf) => (Some(buf), None),
             Content::Destination(region) => (None, Some(region)),
@@ -264,23 +265,23 @@ impl Conn<'_> {
             }
             Content::None | Content::Exposed(_) => (None, None),
         };
-        self.note_sent(&transfer.record, transfer.notify, buf, into);
+        self.note_sent(seq, &transfer.record, transfer.notify, buf, into);
         // A close writes nothing for a stock peer, and must not open a datagram.
         if !self.common.params.settings.pack && self.active.packer.is_open() {
             self.active.packer.close();
         }
     }
 
-    /// An operation has its last record in the open datagram.
+    /// An operation has its last record in datagram `seq`.
     #[inline(always)]
     pub(super) fn note_sent(
         &mut self,
+        seq: Seq,
         record: &Record,
         notify: Notify,
         buf: Option<Buf>,
         into: Option<Region>,
     ) {
-        let seq = self.active.window.last() + 1;
         let completion = Completion { ep: self.ep.handle, notify, buf };
         if record.is_answered() {
             let is_flush = matches!(record, Record::Sync);
@@ -298,4 +299,3 @@ impl Conn<'_> {
         }
     }
 }
-

@@ -177,7 +177,11 @@ impl Conn<'_> {
                 into.filter(|into| into.len() == total as usize).ok_or(Failure::Protocol)?;
                 (Target::Fetched, total)
             }
-            (State::Open, _) => return self.on_whole_record(record, data).map(|()| Taken::Wholly),
+            (State::Open, _) => {
+                return self
+                    .on_whole_record(record, data, range.end == bytes.len())
+                    .map(|()| Taken::Wholly);
+            }
             (State::Admitting, Record::Request { total, .. })
             | (State::Applying, Record::Accept { total } | Record::Reject { total, .. })
                 if total as usize <= MAX_PRIVATE_DATA =>
@@ -192,7 +196,12 @@ impl Conn<'_> {
 
     /// A record that needs nothing further, and is never refused.
     #[inline(always)]
-    fn on_whole_record(&mut self, record: Record, data: &[u8]) -> Result<(), Failure> {
+    fn on_whole_record(
+        &mut self,
+        record: Record,
+        data: &[u8],
+        is_last: bool,
+    ) -> Result<(), Failure> {
         let (reply, outcome) = match record {
             Record::Put { place, reply, .. } => {
                 (reply, self.common.exposed.write(place, data).map(|()| 0))
@@ -222,6 +231,15 @@ impl Conn<'_> {
             }
             _ => return Err(Failure::Protocol),
         };
+        let record = Record::Reply(outcome);
+        if reply
+            && is_last
+            && self.common.is_single_arrival
+            && self.is_unhindered(record.head_len(), 0)
+        {
+            self.reply_at_once(&record);
+            return Ok(());
+        }
         self.answer(reply, outcome)
     }
 

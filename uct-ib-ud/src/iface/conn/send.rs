@@ -157,6 +157,12 @@ impl Conn<'_> {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
         self.check_supported()?;
+        if self.is_unhindered(record.head_len(), len) && self.may_await() {
+            self.send_at_once(&record, len, fill);
+            self.common.hold.count_send();
+            self.note_sent(self.active.window.last(), &record, notify, None, None);
+            return Ok(());
+        }
         self.check_size(len)?;
         let size = record.head_len() + len;
         if !self.is_clear() || size > self.capacity() || (record.is_answered() && !self.may_await())
@@ -165,7 +171,7 @@ impl Conn<'_> {
         }
         self.make_room(size)?;
         self.active.packer.push(&record, len, len, fill);
-        self.note_sent(&record, notify, None, None);
+        self.note_sent(self.active.window.last() + 1, &record, notify, None, None);
         self.common.hold.count_send();
         self.dispatch();
         Ok(())
@@ -206,6 +212,16 @@ impl Conn<'_> {
     }
 
     pub fn queue(&mut self, transfer: Transfer) {
+        let record = &transfer.record;
+        if matches!(record, Record::Get { .. })
+            && self.objection(&transfer).is_none()
+            && self.is_unhindered(record.head_len(), 0)
+            && self.may_await()
+        {
+            self.send_at_once(record, 0, |_| ());
+            self.common.hold.count_send();
+            return self.finish_transfer(self.active.window.last(), transfer);
+        }
         self.common.hold.count_send();
         self.queue_job(Job::Transfer(transfer), !self.common.hold.should_hold());
     }

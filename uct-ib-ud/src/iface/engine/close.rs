@@ -54,7 +54,7 @@ impl Engine {
     }
 
     /// A stock peer confirms nothing beyond its acks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_stock_close(&mut self, id: EpId) {
         if let Some(conn) = self.active_conn(id)
             && conn.active.closing.is_some()

@@ -12,6 +12,7 @@ use crate::iface::job::{Job, Transfer};
 use crate::iface::peer::PeerId;
 use crate::iface::report::EpInfo;
 use crate::wire::number::{AmId, EpId};
+use crate::wire::record::{self, Record};
 
 impl Engine {
     /// The whole cost of a packed send.
@@ -49,10 +50,12 @@ impl Engine {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
         self.is_quiet = false;
-        if let Some(mut conn) =
-            self.active_conn(ep.id).filter(|conn| conn.ep.handle == ep && conn.is_unhindered(len))
+        if let Some(mut conn) = self
+            .active_conn(ep.id)
+            .filter(|conn| conn.ep.handle == ep && conn.is_unhindered(record::HEADER_LEN, len))
         {
-            conn.send_at_once(id, len, fill);
+            conn.send_at_once(&Record::Run { id, count: 1 }, len, fill);
+            self.common.hold.count_send();
             return Ok(());
         }
         self.send_checked_message(ep, id, len, fill)

@@ -137,6 +137,7 @@ impl Engine {
     fn on_arrivals(&mut self, arrivals: &mut Arrivals) {
         self.note_wait(arrivals);
         self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
+        self.common.is_single_arrival = arrivals.datagrams.len() == 1;
         for incoming in &arrivals.datagrams {
             self.on_datagram(&arrivals.buffers[incoming.buffer as usize], incoming);
         }

@@ -63,7 +63,8 @@ impl Engine {
         is_due
     }
 
-    #[inline(never)] pub(super) fn set_alarms(&mut self) {
+    #[inline(never)]
+    pub(super) fn set_alarms(&mut self) {
         self.common.ticker.read();
         while let Some(id) = self.common.agenda.unarmed.pop() {
             if let Some(mut conn) = self.active_conn(id) {

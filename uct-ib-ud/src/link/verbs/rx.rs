@@ -86,7 +86,7 @@ impl Receiver {
     }
 
     /// Delivers a good datagram for which `arrivals` has room, or does nothing.
-#[inline(always)]
+    #[inline(always)]
     fn take_usual(&mut self, index: usize, arrivals: &mut Arrivals) -> bool {
         let Some(completion) = self.completions.get(index) else { return false };
         if arrivals.buffers.len() != arrivals.buffers.capacity()
