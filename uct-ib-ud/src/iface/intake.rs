@@ -9,7 +9,8 @@ use crate::wire::extended::MAX_SPAN;
 use crate::wire::number::{Credit, EpId};
 
 /// Credit is overcommitted rather than refused, so that any number of senders make progress.
-const LEAST_CREDIT: usize = 2;
+/// With less, a sender would take itself for too small to be the cause of a queue.
+const LEAST_CREDIT: usize = 4;
 
 pub(super) struct Intake {
     pub pool: Pool,
@@ -70,6 +71,12 @@ impl Intake {
             || self.keeper.kept() >= self.max_kept;
         self.has_relief |= self.is_full && !is_full;
         self.is_full = is_full;
+        self.review_sharing();
+    }
+
+    /// Half the pool stays free for receiving, even if all that is out of it now were shared.
+    #[inline]
+    pub fn review_sharing(&mut self) {
         self.keeper.may_share = self.pool.in_use() < self.pool.limits().max / 2;
     }
 

@@ -63,8 +63,8 @@ pub(super) struct Peer {
     pub address: IfaceAddress,
     pub path: PathIndex,
     pub source: Source,
-    /// The peer's present life, once one has shown itself, and the one before.
-    pub lives: [Incarnation; 2],
+    /// The life of the peer that last showed itself.
+    pub life: Incarnation,
     pub next_conn_sn: ConnSn,
     /// UCX remembers connection numbers for ever, so ours must not start again.
     pub has_stock_connections: bool,
@@ -105,7 +105,7 @@ impl Peer {
             address,
             path,
             source: Source::default(),
-            lives: Default::default(),
+            life: Incarnation::default(),
             next_conn_sn: ConnSn::default(),
             has_stock_connections: false,
             first_ep: EpId::NONE,

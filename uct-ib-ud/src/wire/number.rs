@@ -157,6 +157,13 @@ impl Tag {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Incarnation(pub u32);
 
+/// An answer that has no connection carries its incarnation in place of a sequence number.
+impl From<Incarnation> for WideSeq {
+    fn from(incarnation: Incarnation) -> Self {
+        Self(incarnation.0)
+    }
+}
+
 /// How many datagrams beyond its acknowledgement a receiver will take. None means busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Credit(pub u8);

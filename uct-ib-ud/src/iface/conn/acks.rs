@@ -213,6 +213,17 @@ impl Conn<'_> {
 
     /// Asks for an ack, without data.
     pub(super) fn send_probe(&mut self) {
+        self.send_probe_with(self.active.status.watchdog.probes() >= PROBES_BEFORE_ADDRESS);
+    }
+
+    /// Asks at once whether the peer's iface still knows this connection.
+    pub fn challenge(&mut self) {
+        // The ping is repeated until it is answered, and an extended one needs no buffer.
+        let _ = self.ping();
+        self.send_probe_with(true);
+    }
+
+    fn send_probe_with(&mut self, has_address: bool) {
         if self.peer.route != RouteState::Ready {
             return;
         }
@@ -229,8 +240,7 @@ impl Conn<'_> {
             path: self.peer.path,
             ep: self.id,
         };
-        let is_long_silence = self.active.status.watchdog.probes() >= PROBES_BEFORE_ADDRESS;
-        let body = if is_long_silence { address.to_bytes() } else { Default::default() };
+        let body = if has_address { address.to_bytes() } else { Default::default() };
         self.common.outbox.stage_control(self.ep.peer.route(), &header.to_bytes(), &body, false);
     }
 }

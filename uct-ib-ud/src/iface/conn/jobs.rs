@@ -160,7 +160,12 @@ impl Conn<'_> {
                     // What fits in one datagram is not split, so that it is delivered in place.
                     let is_whole = sent == 0 && most == left;
                     let wanted = head + if is_whole { left } else { most.min(LEAST_PIECE) };
-                    let is_last_resort = transfer.sent.is_some() && self.take_last_resort();
+                    let is_greeting = matches!(
+                        record,
+                        Record::Request { .. } | Record::Accept { .. } | Record::Reject { .. }
+                    );
+                    let is_last_resort =
+                        (transfer.sent.is_some() || is_greeting) && self.take_last_resort();
                     // Enough for a denial too, should the content be revoked.
                     self.make_room(wanted.max(Record::Reply(Ok(0)).head_len()))?;
                     let len = left.min(self.active.packer.room() - head);
@@ -177,7 +182,7 @@ impl Conn<'_> {
         Ok(())
     }
 
-    /// With an empty window, the peer has accepted the transfer and will take the rest of it.
+    /// For what the peer never refuses: a greeting, or the rest of a transfer that it has accepted.
     fn take_last_resort(&mut self) -> bool {
         let (capacity, outbox) = (self.capacity(), &mut self.common.outbox);
         let is_starved = self.active.window.is_empty()

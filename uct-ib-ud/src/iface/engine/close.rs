@@ -264,7 +264,7 @@ impl Engine {
             return self.stop_farewells(id);
         }
         let mut conn = self.conn(id);
-        let peer = conn.ep.peer;
+        let (peer, life) = (conn.ep.peer, conn.ep.remote_life);
         if header.kind != Kind::Unknown && conn.ep.state.is_linked() {
             conn.on_header(header);
         }
@@ -273,8 +273,13 @@ impl Engine {
         } else {
             self.fail(id, Failure::Reset);
         }
-        if header.kind == Kind::Unknown {
-            // If it has forgotten one connection, it may have forgotten them all.
+        if header.kind == Kind::Unknown && header.seq != life.into() {
+            // A later iface has answered, so every connection to that life is over.
+            self.fail_eps_of(peer, Failure::Reset, |ep| {
+                !ep.is_stock() && ep.has_remote() && ep.remote_life == life
+            });
+        } else if header.kind == Kind::Unknown {
+            // If it has forgotten one connection, it may have forgotten others.
             self.check_peer(peer);
         }
     }
@@ -289,7 +294,8 @@ impl Engine {
         buffer: &[u8],
     ) {
         let Ok(peer) = self.open_peer(&sender.iface, sender.path, Some(buffer)) else { return };
-        let header = extended::Header { kind, flags: Flags::default(), to: sender.ep, ..*probe };
+        let (flags, seq) = (Flags::default(), self.common.params.incarnation.into());
+        let header = extended::Header { kind, flags, to: sender.ep, seq, ..*probe };
         if self.peers[peer].route == RouteState::Ready {
             return self.send_bare(peer, &header.to_bytes());
         }

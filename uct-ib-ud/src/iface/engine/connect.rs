@@ -3,6 +3,8 @@
 //! An extended connection exists once each side has seen its own fresh tag come back. Until
 //! then a request changes nothing that is there, so an old one that is replayed harms nothing.
 
+use std::collections::BTreeMap;
+
 use uct_core::{Buf, Error, Failure};
 
 use super::Engine;
@@ -179,10 +181,7 @@ impl Engine {
             self.common.counters.drops.wrong_sender += 1;
             return;
         };
-        if offer.is_some_and(|offer| offer.incarnation == self.peers[peer].lives[1]) {
-            self.common.counters.drops.wrong_sender += 1;
-            return;
-        }
+
         if let Some(&id) = self.connections.get(&(peer, request.conn_sn))
             && self.on_matching_request(id, request, offer)
         {
@@ -260,9 +259,7 @@ impl Engine {
         let (peer, is_live, is_for_service) =
             (ep.peer, ep.state == State::Requesting, ep.conn_sn.is_for_service());
         match reply.offer.filter(|_| !ep.is_stock()) {
-            Some(offer)
-                if offer.echo != ep.local_tag || offer.incarnation == self.peers[peer].lives[1] =>
-            {
+            Some(offer) if offer.echo != ep.local_tag => {
                 self.common.counters.drops.wrong_sender += 1;
                 return;
             }
@@ -318,7 +315,7 @@ impl Engine {
                 if conn.ep.conn_sn.is_for_service() { State::Admitting } else { State::Open };
         }
         let (peer, life, offer) = (conn.ep.peer, conn.ep.remote_life, conn.active.offer.take());
-        if !conn.ep.is_stock() && !conn.peer.lives.contains(&life) {
+        if !conn.ep.is_stock() && conn.peer.life != life {
             self.on_new_life(peer, life);
         }
         if let Some(offer) = offer {
@@ -326,18 +323,23 @@ impl Engine {
         }
     }
 
-    /// Another iface is at the peer's address now, so the connections to the last one are over.
+    /// Another iface has answered from the peer's address. Its packet may have been delayed, so it
+    /// need not be the later one: each other life is asked, and ends if it is disowned.
     fn on_new_life(&mut self, peer_id: PeerId, life: Incarnation) {
         let peer = &mut self.peers[peer_id];
-        let old = peer.lives[0];
-        peer.lives = [life, old];
-        if old != Incarnation::default() {
+        if std::mem::replace(&mut peer.life, life) != Incarnation::default() {
             peer.next_conn_sn = ConnSn::default();
             self.common.outbox.link.renew_route(peer_id.route());
         }
         self.fail_eps_of(peer_id, Failure::Reset, |ep| {
-            let is_outlived = ep.remote_life == old || ep.state == State::Answering;
-            !ep.is_stock() && ep.has_remote() && ep.remote_life != life && is_outlived
+            ep.state == State::Answering && ep.remote_life != life
         });
+        let witnesses: BTreeMap<_, _> = self
+            .eps_of(peer_id)
+            .map(|id| (id, &self.eps[id.index()].core))
+            .filter(|(_, ep)| ep.state == State::Open && !ep.is_stock() && ep.remote_life != life)
+            .map(|(id, ep)| (ep.remote_life.0, id))
+            .collect();
+        witnesses.into_values().for_each(|id| self.conn(id).challenge());
     }
 }

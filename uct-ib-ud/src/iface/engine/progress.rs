@@ -44,7 +44,7 @@ impl Engine {
     fn tick_for(&mut self, inbox: &mut Inbox) -> Round {
         self.tick();
         self.enable_receive();
-        inbox.keeper.may_share = self.common.intake.keeper.may_share;
+
         self.common.counters.drops.foreign += mem::take(&mut inbox.arrivals.foreign);
         Round::Ticked
     }
@@ -54,6 +54,7 @@ impl Engine {
     pub fn fill(&mut self, inbox: &mut Inbox) {
         self.common.hold.on_progress(self.common.ticker.now());
         self.on_arrivals(&mut inbox.arrivals);
+        inbox.keeper.may_share = self.common.intake.keeper.may_share;
         if self.common.outbox.is_settling() {
             self.common.settle();
         }
@@ -76,7 +77,9 @@ impl Engine {
             self.common.intake.spares.recycle(buf);
         }
         self.finish(&mut inbox.arrivals, round == Round::Ticked);
+        self.common.intake.review_sharing();
         let common = &self.common;
+        inbox.keeper.may_share = common.intake.keeper.may_share;
         self.is_quiet = common.deliveries.is_empty()
             && common.intake.deferred_async == 0
             && common.agenda.pending.scheduled() == 0
@@ -137,6 +140,7 @@ impl Engine {
     fn on_arrivals(&mut self, arrivals: &mut Arrivals) {
         self.note_wait(arrivals);
         self.common.counters.datagrams_received += arrivals.datagrams.len() as u64;
+        self.common.intake.review_sharing();
         self.common.is_single_arrival = arrivals.datagrams.len() == 1;
         for incoming in &arrivals.datagrams {
             self.on_datagram(&arrivals.buffers[incoming.buffer as usize], incoming);
