@@ -24,6 +24,7 @@ const MOST_UNSENT_BYTES: usize = 64 << 10;
 ///
 /// The sink gathers messages until it is flushed, so that they can share datagrams. Flushing it
 /// hands them to the transport, as flushing a socket does; [`AsyncEp::flush`] waits for the peer.
+/// While received messages wait to be read, the tail of a burst may still be held for packing.
 /// Closing it closes the endpoint, in both directions. The stream ends after its first error.
 #[derive(Debug)]
 pub struct Channel {
@@ -129,10 +130,13 @@ impl Sink<Buf> for Channel {
             return Poll::Ready(Ok(()));
         }
         ready!(self.poll_send(cx))?;
-        // Progress releases what the engine holds.
         let shared = self.ep.handle();
         let mut core = shared.lock();
-        shared.progress(&mut core);
+        // Progress releases what the engine holds. While requests are waiting, their answers can
+        // share that system call: reading past the last of them makes progress.
+        if core.state.eps[self.ep.key()].queue.as_ref().is_none_or(|queue| queue.is_empty()) {
+            shared.progress(&mut core);
+        }
         shared.unlock(core);
         Poll::Ready(Ok(()))
     }

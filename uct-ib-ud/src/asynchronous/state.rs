@@ -32,7 +32,7 @@ pub(super) enum Closing {
 pub(super) struct EpState {
     pub ep: Ep,
     /// Only while there are messages, so that idle endpoints hold no buffers.
-    queue: Option<Box<Batch>>,
+    pub queue: Option<Box<Batch>>,
     /// What it was accepted with, once it is connected.
     pub greeting: Option<Buf>,
     pub end: Option<AsyncError>,

@@ -83,6 +83,7 @@ pub(super) struct EpCore {
     pub conn_sn: ConnSn,
     pub local_tag: Tag,
     pub remote_tag: Tag,
+    /// While requesting, that of a request which this endpoint has answered.
     pub remote_life: Incarnation,
     /// The last datagram that the peer has acknowledged; stale while a window is attached.
     pub acked: Seq,
@@ -168,6 +169,16 @@ impl EpCore {
     #[inline]
     pub fn is_stock(&self) -> bool {
         self.dialect == Dialect::Stock
+    }
+
+    /// Whether a peer may be connected to this endpoint, which does not know that peer's tag yet.
+    pub fn may_have_unseen_peer(&self) -> bool {
+        !self.is_stock()
+            && match self.state {
+                State::Unconnected => self.marks.has(Marks::KNOWN),
+                State::Requesting => self.remote_life != Incarnation::default(),
+                _ => false,
+            }
     }
 
     #[inline]

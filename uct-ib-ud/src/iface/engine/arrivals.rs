@@ -125,9 +125,7 @@ impl Engine {
         let header = &header;
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
-        let is_connecting = ep.is_some_and(|ep| {
-            matches!(ep.state, State::Unconnected | State::Requesting) && !ep.is_stock()
-        });
+        let is_connecting = ep.is_some_and(EpCore::may_have_unseen_peer);
         let is_meant = |ep: &&EpCore| {
             ep.has_remote() && !ep.is_stock() && ep.state != State::Alias && ep.tag() == header.tag
         };

@@ -226,7 +226,8 @@ impl Engine {
             (State::Ended(_), _) => return is_repeat && offer.is_none(),
             (State::Requesting, None) => self.answer_stock(id, request.ep, 1),
             (State::Requesting, Some(offer)) => {
-                self.conn(id).send_extended_reply(request.ep, offer.tag)
+                self.ep(id).remote_life = offer.incarnation;
+                self.conn(id).send_extended_reply(request.ep, offer.tag);
             }
             (_, Some(offer)) if is_repeat => {
                 self.conn(id).send_extended_reply(request.ep, offer.tag)
