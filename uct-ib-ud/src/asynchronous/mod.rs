@@ -59,8 +59,8 @@ pub use remote::{AsyncCounter, Completion, Exposed, Outcome};
 pub struct Options {
     /// How long a task goes on polling, yielding to its executor each time, before it sleeps.
     ///
-    /// Sleeping costs several system calls and two thread wake-ups, so the default of 50 µs
-    /// outlasts a round trip. Zero saves processor time at the price of latency.
+    /// Sleeping costs several system calls and two thread wake-ups, so the default of 200 µs
+    /// outlasts a peer's work on a batch of requests. Zero saves processor time at the price of latency.
     pub spin: Duration,
     /// The unread bytes at which an endpoint holds its sender back; 1 MiB by default. What the
     /// iface had taken in by then is queued too.
@@ -75,7 +75,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            spin: Duration::from_micros(50),
+            spin: Duration::from_micros(200),
             receive_queue: 1 << 20,
             backlog: 1 << 14,
             close_deadline: Duration::from_secs(10),
