@@ -3,7 +3,8 @@ use crate::link::sim::Network;
 use crate::link::tester::{Tester, numbered};
 
 fn pair(faults: Settings) -> (Network, Tester, Tester) {
-    let settings = Settings { tx_queue_len: 4096, rx_queue_len_init: 4096, ..faults };
+    let settings =
+        Settings { tx_queue_len: 4096, rx_queue_len: 4096, rx_queue_len_init: 4096, ..faults };
     let network = Network::default();
     let open = || wrap(network.attach(network.add_node(), &settings).unwrap().0, &settings);
     let (mut a, b) = (Tester::new(open()), Tester::new(open()));

@@ -5,7 +5,12 @@ use crate::link::{LinkEvent, Ticket};
 const LONG: Duration = Duration::from_secs(1);
 
 fn roomy() -> Settings {
-    Settings { tx_queue_len: 4096, rx_queue_len_init: 4096, ..Settings::default() }
+    Settings {
+        tx_queue_len: 4096,
+        rx_queue_len: 4096,
+        rx_queue_len_init: 4096,
+        ..Settings::default()
+    }
 }
 
 fn open(network: &Network, node: NodeId, settings: &Settings) -> Tester {

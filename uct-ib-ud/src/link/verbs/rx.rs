@@ -12,9 +12,9 @@ use crate::Settings;
 use crate::link::{Arrivals, Incoming, Source};
 use crate::wire::address::Qpn;
 
-/// Where a datagram starts in its buffer: after the route header, and so that its byte 32,
-/// where payloads start, begins a cache line.
-const DATAGRAM_OFFSET: usize = 96;
+/// Where a datagram starts in its buffer: after the route header, and on a cache line, so that
+/// a short one takes only that line.
+const DATAGRAM_OFFSET: usize = 64;
 const GRH_OFFSET: usize = DATAGRAM_OFFSET - GRH_LEN;
 
 /// Buffers hold the port's whole MTU whatever the settings say, because on many devices one
