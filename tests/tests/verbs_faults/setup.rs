@@ -77,11 +77,15 @@ impl tracing::Subscriber for Warnings {
 }
 
 #[test]
-fn under_the_usual_memlock_limit_the_queue_is_short_and_leaves_room() {
+fn a_queue_beyond_the_memlock_limit_is_cut_short_and_leaves_room() {
     let warnings = Arc::new(Warnings::default());
     tracing::subscriber::set_global_default(warnings.clone()).unwrap();
     let fabric = Fabric::new(infiniband_pair().map(|it| DeviceSpec { memlock: 8 << 20, ..it }));
-    let [mut a, mut b] = ["a", "b"].map(|device| Station::open(&on_device(&fabric, device)));
+    let [mut a, mut b] = ["a", "b"].map(|device| {
+        let mut settings = on_device(&fabric, device);
+        settings.rx_queue_len = 4096;
+        Station::open(&settings)
+    });
     let ep = a.connect(&mut b);
     (0..10).for_each(|_| a.transfer(ep, &mut b));
     assert_mentions(&warnings.0.lock().unwrap(), &["a:1", "receive queue", "memlock"]);

@@ -1,4 +1,4 @@
-//! Short cuts for a lone short message, which is what latency is made of.
+//! Short cuts for a lone message, which is what latency is made of.
 //!
 //! Each first checks that the general path would have no decision to make. Then it does the one
 //! thing that somebody is waiting for, and leaves the bookkeeping until after.
