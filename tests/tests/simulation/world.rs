@@ -254,7 +254,8 @@ impl World {
     }
 
     fn wait_until(&mut self, what: &str, mut is_over: impl FnMut(&mut Self) -> bool) {
-        let limit = self.ledger.network.now() + 40 * self.ledger.plan.timeout;
+        // Long enough that not every look falls while a keepalive is in flight.
+        let limit = self.ledger.network.now() + 160 * self.ledger.plan.timeout;
         for _ in 0..MOST_ROUNDS / 16 {
             if is_over(self) {
                 return;
