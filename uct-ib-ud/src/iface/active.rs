@@ -12,7 +12,7 @@ use crate::proto::reorder::Reorder;
 use crate::proto::watchdog::Watchdog;
 use crate::proto::window::SendWindow;
 use crate::wire::handshake::Offer;
-use crate::wire::number::{AmId, Seq, Serial};
+use crate::wire::number::{AmId, EpId, Seq, Serial};
 use crate::wire::record::{Denial, Record};
 use crate::wire::remote_key::Place;
 
@@ -82,6 +82,13 @@ pub(super) struct Timed {
     pub serial: Serial,
     pub seq: Seq,
     pub sent: Time,
+}
+
+/// The endpoint whose extended request was answered last. It has yet to show that it is alive.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Caller {
+    pub ep: EpId,
+    pub offer: Offer,
 }
 
 /// A close that is under way.
@@ -163,8 +170,7 @@ pub(super) struct Active {
     pub reorder: Reorder<Buf>,
     pub assembly: Option<Assembly>,
     pub posted: VecDeque<Region>,
-    /// The offer of a peer that has not yet shown itself alive.
-    pub offer: Option<Offer>,
+    pub caller: Option<Caller>,
     pub closing: Option<Closing>,
 }
 

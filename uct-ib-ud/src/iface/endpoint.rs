@@ -3,8 +3,9 @@
 use uct_core::Failure;
 
 use super::active::Active;
+use super::connections::Number;
 use super::event::Ep;
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use crate::settings::Dialect;
 use crate::wire::extended::{self, Flags};
 use crate::wire::number::{ConnSn, Credit, EpId, Incarnation, Seq, Serial, ShortSerial, Tag};
@@ -164,6 +165,14 @@ impl EpCore {
             marks: Marks::default(),
             user_data: 0,
         }
+    }
+
+    pub fn number(&self) -> Number {
+        (self.peer, self.conn_sn)
+    }
+
+    pub fn set_owner(&mut self, owner: Owner, peer: &mut Peer) {
+        peer.unadopted -= u32::from(std::mem::replace(&mut self.owner, owner) == Owner::Peer);
     }
 
     #[inline]

@@ -8,6 +8,7 @@ mod agenda;
 mod async_handler;
 mod common;
 mod conn;
+mod connections;
 mod copy;
 mod endpoint;
 mod engine;

@@ -7,22 +7,12 @@ use std::str::FromStr;
 use uct_core::Error;
 
 pub use super::device_address::{DeviceAddress, MAX_DEVICE_ADDRESS};
+use super::number::{from_u24, to_u24};
 use super::stored::serde_as_text_or_bytes;
 
 /// A queue pair's 24-bit number. On UDP it is the port, and in a simulation the node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Qpn(pub u32);
-
-impl Qpn {
-    pub fn from_le_bytes([low, middle, high]: [u8; 3]) -> Self {
-        Self(u32::from_le_bytes([low, middle, high, 0]))
-    }
-
-    pub fn to_le_bytes(self) -> [u8; 3] {
-        let [low, middle, high, _] = self.0.to_le_bytes();
-        [low, middle, high]
-    }
-}
 
 /// Chooses one of several network paths to the same peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -74,7 +64,7 @@ impl IfaceAddress {
 
     /// The device address, then the queue pair's number in three bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        [self.device_bytes(), &self.qpn.to_le_bytes()].concat()
+        [self.device_bytes(), &to_u24(self.qpn.0)].concat()
     }
 
     /// Reads exactly what [`to_bytes`](Self::to_bytes) wrote.
@@ -89,7 +79,7 @@ impl IfaceAddress {
 
     /// The device address and the iface address that UCX's `uct_ep_create` takes.
     pub fn to_ucx(&self) -> (&[u8], [u8; 3]) {
-        (self.device_bytes(), self.qpn.to_le_bytes())
+        (self.device_bytes(), to_u24(self.qpn.0))
     }
 
     /// Joins the results of `uct_iface_get_device_address` and `uct_iface_get_address`.
@@ -98,7 +88,7 @@ impl IfaceAddress {
         let qpn = iface.first_chunk().ok_or_else(|| {
             malformed(format!("the queue pair's number has {} of its 3 bytes", iface.len()))
         })?;
-        let (address, _) = Self::read(Qpn::from_le_bytes(*qpn), device).ok_or_else(|| {
+        let (address, _) = Self::read(Qpn(from_u24(*qpn)), device).ok_or_else(|| {
             malformed("it is cut short, or is not for InfiniBand, RoCE, UDP or a simulation")
         })?;
         Ok(address)

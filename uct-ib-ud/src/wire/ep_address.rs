@@ -3,8 +3,8 @@
 use uct_core::Error;
 
 use super::address::{IfaceAddress, Qpn};
-use super::handshake::{OFFER_LEN, Offer, from_u24, to_u24};
-use super::number::EpId;
+use super::handshake::{OFFER_LEN, Offer};
+use super::number::{EpId, from_u24, to_u24};
 use super::stored::stored_as_hex_or_bytes;
 
 /// Where one endpoint can be reached, and the dialect that it offers.

@@ -5,7 +5,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::address::{IfaceAddress, MAX_DEVICE_ADDRESS, PathIndex, Qpn};
-use super::number::{ConnSn, EpId, Incarnation, Tag};
+use super::number::{ConnSn, EpId, Incarnation, Tag, from_u24, to_u24};
 
 pub(crate) const OFFER_LEN: usize = size_of::<RawOffer>();
 /// No link has a smaller MTU, once its own header is taken off.
@@ -44,18 +44,12 @@ impl RawControl {
     }
 
     fn followed_by(&self, device: &[u8], offer: Option<Offer>) -> ControlBody {
-        let offer = offer.map(Offer::to_bytes);
-        self.as_bytes().iter().chain(device).chain(offer.iter().flatten()).copied().collect()
+        let (offer, mut body) = (offer.map(Offer::to_bytes), ControlBody::new());
+        for part in [self.as_bytes(), device, offer.as_slice().as_flattened()] {
+            body.try_extend_from_slice(part).expect("it holds the longest of each");
+        }
+        body
     }
-}
-
-pub(super) fn to_u24(value: u32) -> [u8; 3] {
-    let [low, middle, high, _] = value.to_le_bytes();
-    [low, middle, high]
-}
-
-pub(super) fn from_u24([low, middle, high]: [u8; 3]) -> u32 {
-    u32::from_le_bytes([low, middle, high, 0])
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]

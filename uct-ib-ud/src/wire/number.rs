@@ -2,6 +2,16 @@
 
 use std::ops::{Add, Sub};
 
+/// Queue pair numbers and endpoint ids travel in three bytes.
+pub(super) fn to_u24(value: u32) -> [u8; 3] {
+    let [low, middle, high, _] = value.to_le_bytes();
+    [low, middle, high]
+}
+
+pub(super) fn from_u24([low, middle, high]: [u8; 3]) -> u32 {
+    u32::from_le_bytes([low, middle, high, 0])
+}
+
 /// The place of a datagram in its endpoint's stream. Only its low bits travel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Seq(u64);

@@ -70,9 +70,7 @@ impl Conn<'_> {
     }
 
     pub fn begin_closing(&mut self, deadline: Time, notify: Notify) {
-        if std::mem::replace(&mut self.ep.owner, Owner::Nobody) == Owner::Peer {
-            self.peer.unadopted -= 1;
-        }
+        self.ep.set_owner(Owner::Nobody, self.peer);
         self.active.closing = Some(Closing { deadline, notify });
         self.set_close_timer(deadline);
     }

@@ -4,7 +4,7 @@ use uct_core::SendError;
 
 use super::{Blocked, Conn};
 use crate::iface::endpoint::{Marks, State};
-use crate::iface::event::{Flush, Notify};
+use crate::iface::event::Notify;
 use crate::iface::job::{Content, Job, Transfer};
 use crate::iface::outbox::MAX_PREFIX;
 use crate::wire::number::AmId;
@@ -250,23 +250,14 @@ impl Conn<'_> {
         }
     }
 
-    pub fn flush(&mut self, notify: Notify) -> Flush {
-        let is_open = self.ep.state == State::Open;
+    pub fn flush(&mut self, notify: Notify) {
         let is_unsynced = self.ep.marks.has(Marks::UNSYNCED);
-        if is_open
-            && self.active.is_flushed()
-            && !is_unsynced
-            && !self.common.outbox.has_completions_of(self.ep.handle)
-        {
-            return Flush::Done;
-        }
         // A flush that is polled must not add work each time.
         if notify.is_wanted() || (is_unsynced && self.active.jobs.is_empty()) {
             self.queue_job(Job::Flush(notify), true);
         } else {
             self.hurry();
         }
-        Flush::InProgress
     }
 
     /// Sends what is held, and has the peer acknowledge it at once.

@@ -123,6 +123,7 @@ impl Engine {
     #[inline(never)]
     fn takes_unusual_data(&mut self, header: extended::Header, datagram: Datagram<'_>) -> bool {
         let header = &header;
+        self.recognise_caller(header);
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);
         let is_connecting = ep.is_some_and(EpCore::may_have_unseen_peer);

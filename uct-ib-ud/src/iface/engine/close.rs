@@ -158,7 +158,8 @@ impl Engine {
         self.detach(id);
         self.leave_half_open(id);
         self.common.listeners.decide(id);
-        let ep = self.ep(id);
+        let ep = &mut self.eps[id.index()].core;
+        self.connections.on_ended(ep.number(), id);
         if ep.is_stock() || !ep.has_remote() || ep.parting == Parting::Later {
             return;
         }

@@ -4,15 +4,13 @@ mod arrivals;
 mod close;
 mod connect;
 mod device;
+mod handshake;
 mod listen;
 mod operations;
 mod progress;
 mod table;
 mod timers;
 
-use std::hash::RandomState;
-
-use hashbrown::HashMap;
 use slab::Slab;
 use ucs_util::Time;
 use uct_core::{Descriptors, Error};
@@ -22,21 +20,20 @@ pub(super) use progress::Round;
 
 use super::active::Active;
 use super::common::Common;
+use super::connections::Connections;
 use super::endpoint::Endpoint;
-
-use super::peer::{PeerId, Peers};
+use super::peer::Peers;
 use super::report::{Counters, Usage};
 use crate::link::{Arrivals, Link, LinkEvent};
 use crate::settings::Settings;
-use crate::wire::number::{ConnSn, EpId};
+use crate::wire::number::EpId;
 
 pub(super) struct Engine {
     /// First, so that the link is dropped before the buffers that endpoints have posted.
     pub common: Common,
     eps: Slab<Endpoint>,
     peers: Peers,
-    /// Randomly keyed, since peers choose the numbers.
-    connections: HashMap<(PeerId, ConnSn), EpId, RandomState>,
+    connections: Connections,
     active: Vec<EpId>,
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_blocks: Vec<Box<Active>>,
@@ -73,7 +70,7 @@ impl Engine {
             service_connections: common.rng.u32(..),
             common,
             eps: Slab::new(),
-            connections: HashMap::default(),
+            connections: Connections::default(),
             active: Vec::new(),
             spare_blocks: Vec::new(),
             generations: 0,

@@ -5,7 +5,7 @@ use uct_core::{Failure, Region, SendError};
 use super::Engine;
 use crate::iface::active::Completion;
 use crate::iface::conn::Conn;
-use crate::iface::endpoint::{Marks, Owner, State};
+use crate::iface::endpoint::{Endpoint, Marks, Owner, State};
 use crate::iface::event::{Counter, Ep, Flush, Notify, Token};
 use crate::iface::handler::Pending;
 use crate::iface::job::{Job, Transfer};
@@ -140,15 +140,23 @@ impl Engine {
 
     pub fn flush(&mut self, handle: Ep, notify: Notify) -> Result<Flush, SendError> {
         let id = self.find_live(handle)?;
-        let ep = self.ep(id);
+        let Endpoint { core: ep, active } = &mut self.eps[id.index()];
         if let Some(failure) = ep.unreported.take() {
             return Err(SendError::Earlier(failure));
         }
+        let is_settled = active.as_ref().is_none_or(|active| active.is_flushed())
+            && !ep.marks.has(Marks::UNSYNCED);
         match ep.state {
             State::Unconnected => Ok(Flush::Done),
+            State::Open if is_settled && !self.common.outbox.has_completions_of(handle) => {
+                Ok(Flush::Done)
+            }
             State::Ended(_) if ep.marks.has(Marks::LOST_NOTHING) => Ok(Flush::Done),
             State::Ended(cause) => Err(SendError::Failed(cause)),
-            _ => Ok(self.conn(id).flush(notify)),
+            _ => {
+                self.conn(id).flush(notify);
+                Ok(Flush::InProgress)
+            }
         }
     }
 
@@ -169,7 +177,7 @@ impl Engine {
     }
 
     pub fn fence(&mut self, handle: Ep) -> Result<(), SendError> {
-        let mut conn = self.conn(self.usable(handle)?);
+        let Some(mut conn) = self.active_conn(self.usable(handle)?) else { return Ok(()) };
         let is_needed = !conn.active.awaited.is_empty() || !conn.active.jobs.is_empty();
         if is_needed && !matches!(conn.active.jobs.back(), Some(Job::Fence)) {
             conn.queue_job(Job::Fence, true);

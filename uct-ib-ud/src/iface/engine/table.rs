@@ -103,7 +103,7 @@ impl Engine {
         {
             moved.status.position = position;
         }
-        active.offer = None;
+        active.caller = None;
         let most = if active.longest_queue() > LARGE_QUEUE {
             MOST_LARGE_SPARES
         } else {
@@ -137,9 +137,7 @@ impl Engine {
 
     pub(super) fn set_owner(&mut self, id: EpId, owner: Owner) {
         let ep = &mut self.eps[id.index()].core;
-        if std::mem::replace(&mut ep.owner, owner) == Owner::Peer {
-            self.peers[ep.peer].unadopted -= 1;
-        }
+        ep.set_owner(owner, &mut self.peers[ep.peer]);
     }
 
     pub(super) fn leave_half_open(&mut self, id: EpId) {
@@ -156,9 +154,7 @@ impl Engine {
         if ep.peer == PeerId::NOBODY {
             return;
         }
-        if self.connections.get(&(ep.peer, ep.conn_sn)) == Some(&id) {
-            self.connections.remove(&(ep.peer, ep.conn_sn));
-        }
+        self.connections.on_freed(ep.number(), id);
         let [previous, next] = ep.ring;
         if next == id {
             self.peers[ep.peer].first_ep = EpId::NONE;
