@@ -2,7 +2,8 @@
 
 use uct_ib_ud::sim::{Impairments, NodeId, Verdict};
 use uct_ib_ud::{
-    Ep, Error, Event, Failure, Listen, Refusal, SendError, ServiceId, Settings, Token, Usage,
+    Ep, Error, Event, Failure, Listen, Refusal, Rights, SendError, ServiceId, Settings, Token,
+    Usage,
 };
 use ud_tests::cluster::{Cluster, MS, NOTE, SECOND};
 
@@ -183,7 +184,8 @@ fn an_empty_send_pool_is_back_pressure_that_endpoints_share() {
     let (a, b) = (cluster.add_with(&settings(|it| it.tx_max_bufs = 16)), cluster.add());
     let eps = [(); 40].map(|()| cluster.connect(a, b));
     let outcomes = eps.map(|ep| cluster.tx(a).am_short(ep, NOTE, &[0; 4000]));
-    assert_eq!((&outcomes[..16], outcomes[16]), (&[Ok(()); 16][..], Err(SendError::NoResource)));
+    // One peer may hold three quarters of the pool.
+    assert_eq!((&outcomes[..12], outcomes[12]), (&[Ok(()); 12][..], Err(SendError::NoResource)));
     eps.into_iter().for_each(|ep| cluster.send(a, ep, 100, 4000));
     cluster.run_until(SECOND, |cluster| {
         assert!(cluster.usage(a).send_buffers <= 16);
@@ -215,4 +217,75 @@ fn a_request_beyond_the_backlog_is_refused_in_a_few_round_trips() {
         matches!(events, [Event::Rejected { refusal: Refusal::BacklogFull, .. }]),
         "{events:?}"
     );
+}
+
+#[test]
+fn a_peer_that_stays_busy_leaves_send_buffers_to_the_others() {
+    let mut cluster = Cluster::default();
+    let sender = cluster.add_with(&settings(|it| it.tx_max_bufs = 64));
+    let (stuck, healthy) = (cluster.add_with(&settings(|it| it.max_kept = 1)), cluster.add());
+    cluster.app(stuck).keeps = true;
+    for ep in [(); 100].map(|()| cluster.connect(sender, stuck)) {
+        cluster.send(sender, ep, 10, 4000);
+    }
+    cluster.run_for(100 * MS);
+    assert_eq!(cluster.usage(sender).send_buffers, 48);
+
+    let ep = cluster.connect(sender, healthy);
+    cluster.send(sender, ep, 1000, 4000);
+    cluster.run_until(10 * MS, |cluster| cluster.app(healthy).messages == 1000);
+
+    cluster.app(stuck).keeps = false;
+    cluster.app(stuck).kept.clear();
+    cluster.run_until(SECOND, |cluster| cluster.app(stuck).messages == 1000);
+}
+
+#[test]
+fn requests_beyond_the_queued_replies_wait_for_them() {
+    const LEN: usize = 20_000;
+    let mut fan = Fan::new(4, |it| it.max_replies = 10);
+    let key = fan.cluster.tx(fan.receiver).expose(vec![7; LEN], Rights::READ).unwrap();
+    for &(node, ep) in fan.senders.iter().cycle().take(800) {
+        fan.cluster.tx(node).get(ep, key.at(0), vec![0; LEN].into(), Token(0)).unwrap();
+    }
+    let mut peak = 0;
+    fan.cluster.run_until(SECOND, |cluster| {
+        peak = peak.max(cluster.usage(fan.receiver).queued_replies);
+        fan.senders.iter().all(|&(node, _)| cluster.app(node).done.len() == 200)
+    });
+    // Each endpoint may always have one.
+    assert!((10..14).contains(&peak), "{peak}");
+    for (node, _) in fan.senders {
+        let done = &fan.cluster.app(node).done;
+        assert!(done.iter().all(|done| done.buf.as_deref() == Some(&[7; LEN])));
+    }
+}
+
+#[test]
+fn ends_that_both_owe_too_many_replies_do_not_wait_for_each_other() {
+    let mut cluster = Cluster::default();
+    let nodes = [(); 2].map(|()| cluster.add_with(&settings(|it| it.max_replies = 1)));
+    let eps = [0, 1].map(|side| cluster.connect(nodes[side], nodes[1 - side]));
+    let keys = nodes.map(|node| cluster.tx(node).expose(vec![0; 1 << 18], Rights::READ).unwrap());
+    for side in [0, 1].repeat(50) {
+        let (from, into) = (keys[1 - side].at(0), vec![0; 1 << 18].into());
+        cluster.tx(nodes[side]).get(eps[side], from, into, Token(0)).unwrap();
+    }
+    cluster.run_until(SECOND, |cluster| nodes.iter().all(|&it| cluster.app(it).done.len() == 50));
+}
+
+#[test]
+fn only_the_latest_closed_services_are_remembered() {
+    let mut cluster = Cluster::default();
+    let (server, client) = (cluster.add(), cluster.add());
+    for service in (0..=1024).map(ServiceId) {
+        cluster.tx(server).listen(service, Listen::default()).unwrap();
+        cluster.tx(server).unlisten(service);
+    }
+    for (service, wanted) in [(0, Refusal::UnknownService), (1, Refusal::ListenerClosed)] {
+        cluster.tx(client).connect_service(server.address(), ServiceId(service), &[]).unwrap();
+        cluster.run_for(MS);
+        let event = cluster.app(client).events.pop();
+        assert!(matches!(event, Some(Event::Rejected { refusal, .. }) if refusal == wanted));
+    }
 }

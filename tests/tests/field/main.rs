@@ -3,6 +3,7 @@
 mod closing;
 mod crowds;
 mod failure;
+mod handshake;
 mod identity;
 mod mtu;
 

@@ -104,6 +104,7 @@ pub(super) struct Listed {
     pub ready: bool,
     pub at_peer: bool,
     pub stalled: bool,
+    pub rationed: bool,
     pub lazy_ack: bool,
     pub busy: bool,
 }
@@ -212,5 +213,6 @@ impl Active {
             && self.status.resume_at == 0
             && !self.status.listed.ready
             && !self.status.listed.stalled
+            && !self.status.listed.rationed
     }
 }

@@ -37,12 +37,16 @@ pub(super) struct Agenda {
     pub peers: VecDeque<PeerId>,
     /// Wait for the link to take what is staged, or for a send buffer.
     pub stalled: VecDeque<EpId>,
+    /// Wait for their peer to fall below its share of the send pool.
+    pub rationed: VecDeque<(PeerId, EpId)>,
     /// Need their alarm set.
     pub unarmed: Vec<EpId>,
     pub lazy_acks: Vec<EpId>,
     pub lazy_acks_due: Time,
     /// Have stopped their senders for want of memory.
     pub busy: VecDeque<EpId>,
+    /// Are stuck, and have had a change of their own that may end that.
+    pub relieved: Vec<EpId>,
     /// Have lost their last endpoint.
     pub idle_peers: Vec<PeerId>,
     pub timers: TimerWheel<Timer>,
@@ -59,10 +63,12 @@ impl Agenda {
             ready: VecDeque::new(),
             peers: VecDeque::new(),
             stalled: VecDeque::new(),
+            rationed: VecDeque::new(),
             unarmed: Vec::new(),
             lazy_acks: Vec::new(),
             lazy_acks_due: Time::NEVER,
             busy: VecDeque::new(),
+            relieved: Vec::new(),
             idle_peers: Vec::new(),
             timers: TimerWheel::new(),
             pending: Arbiter::new(),

@@ -28,6 +28,8 @@ pub(super) struct Intake {
     pub deferred_async: usize,
     pub reorder: usize,
     pub reassembly: usize,
+    /// Answers to peers that wait to be sent.
+    pub replies: usize,
     /// Has been refused reassembly space, and gets the next, so that small messages cannot starve it.
     next_to_assemble: Option<EpId>,
     senders: usize,
@@ -36,6 +38,7 @@ pub(super) struct Intake {
     max_kept: usize,
     max_reorder: usize,
     max_reassembly: usize,
+    max_replies: usize,
 }
 
 impl Intake {
@@ -52,6 +55,7 @@ impl Intake {
             deferred_async: 0,
             reorder: 0,
             reassembly: 0,
+            replies: 0,
             next_to_assemble: None,
             senders: 0,
             capacity,
@@ -59,6 +63,7 @@ impl Intake {
             max_kept: settings.max_kept,
             max_reorder: settings.max_reorder,
             max_reassembly: settings.max_reassembly,
+            max_replies: settings.max_replies,
         };
         intake.review();
         intake.set_capacity(capacity);
@@ -128,6 +133,10 @@ impl Intake {
     pub fn release_reassembly(&mut self, bytes: usize) {
         self.reassembly -= bytes;
         self.has_relief = true;
+    }
+
+    pub fn owes_too_many_replies(&self) -> bool {
+        self.replies >= self.max_replies
     }
 
     /// If so, all other large messages wait for its sender, which must be watched.

@@ -1,5 +1,6 @@
 //! The services that an iface offers, and the requests that wait for the application.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use hashbrown::HashMap;
@@ -10,6 +11,9 @@ use crate::wire::record::{Refusal, ServiceId};
 
 /// The most private data in a request, an accept or a reject.
 pub const MAX_PRIVATE_DATA: usize = 256;
+
+/// How many closed services are remembered, so that single-use listeners leave nothing behind.
+const MOST_CLOSED: usize = 1024;
 
 /// How to [listen](crate::Tx::listen).
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +42,9 @@ pub(super) struct Listener {
 
 #[derive(Debug, Default)]
 pub(super) struct Listeners {
-    /// `None` once closed, which clients can tell from a service that never was.
-    pub services: HashMap<ServiceId, Option<Listener>>,
+    pub services: HashMap<ServiceId, Listener>,
+    /// The latest to have closed, which clients can tell from a service that never was.
+    closed: VecDeque<ServiceId>,
     pub undecided: HashMap<EpId, ServiceId>,
     pub dropped: DroppedRequests,
 }
@@ -47,8 +52,10 @@ pub(super) struct Listeners {
 impl Listeners {
     /// Puts a request in its listener's backlog.
     pub fn admit(&mut self, ep: EpId, service: ServiceId) -> Result<(), Refusal> {
-        let listener = self.services.get_mut(&service).ok_or(Refusal::UnknownService)?;
-        let listener = listener.as_mut().ok_or(Refusal::ListenerClosed)?;
+        let Some(listener) = self.services.get_mut(&service) else {
+            let was_open = self.closed.contains(&service);
+            return Err(if was_open { Refusal::ListenerClosed } else { Refusal::UnknownService });
+        };
         if listener.waiting >= listener.options.backlog {
             return Err(Refusal::BacklogFull);
         }
@@ -57,10 +64,23 @@ impl Listeners {
         Ok(())
     }
 
+    /// Closes the listener, if there is one, and returns the requests in its backlog.
+    pub fn close(&mut self, service: ServiceId) -> Vec<EpId> {
+        let Some(listener) = self.services.remove(&service) else { return Vec::new() };
+        if self.closed.len() == MOST_CLOSED {
+            self.closed.pop_front();
+        }
+        self.closed.push_back(service);
+        let waiting = self.undecided.extract_if(|_, asked| *asked == service);
+        let mut waiting: Vec<_> = waiting.take(listener.waiting).map(|(id, _)| id).collect();
+        waiting.sort_unstable();
+        waiting
+    }
+
     /// Takes a request out of the backlog, and returns its listener's options.
     pub fn decide(&mut self, ep: EpId) -> Option<Listen> {
         let service = self.undecided.remove(&ep)?;
-        let listener = self.services.get_mut(&service)?.as_mut()?;
+        let listener = self.services.get_mut(&service)?;
         listener.waiting -= 1;
         Some(listener.options)
     }

@@ -13,6 +13,7 @@ use uct_core::Failure;
 use super::active::Completion;
 use super::event::Ep;
 use super::packer::Body;
+use super::peer::Peer;
 use crate::link::{Link, MAX_HEADER, Outgoing, RouteId, Segment, Ticket};
 use crate::wire::record::{self, Record};
 use crate::wire::{extended, stock};
@@ -235,15 +236,32 @@ impl Outbox {
         }
     }
 
-    /// Frees a body that will not be sent again.
+    /// A peer that stays busy keeps the buffers of what was sent to it, so it must leave some to the
+    /// others. Only one peer at a time can be beyond this share.
     #[inline(always)]
-    pub fn retire(&mut self, body: Body) {
-        match body.skb {
-            Some(skb) if usize::from(body.len) <= SHORT_BODY || body.tail.len > 0 => {
-                self.put_back(skb)
-            }
-            Some(skb) => self.skbs.push_back((self.payloads_end, skb)),
-            None => {}
+    pub fn is_within_share(&self, peer: &Peer) -> bool {
+        4 * (peer.buffers as usize) < 3 * self.pool.limits().max
+    }
+
+    /// A buffer, which counts against `peer` until its body is retired.
+    #[inline(always)]
+    pub fn take_for(&mut self, peer: &mut Peer) -> Option<Skb> {
+        self.is_within_share(peer).then(|| self.pool.get())?.inspect(|_| peer.buffers += 1)
+    }
+
+    pub fn take_last_resort(&mut self, peer: &mut Peer) -> Option<Skb> {
+        self.last_resort.take().inspect(|_| peer.buffers += 1)
+    }
+
+    /// Frees a body that will not be sent to `peer` again.
+    #[inline(always)]
+    pub fn retire(&mut self, body: Body, peer: &mut Peer) {
+        let Some(skb) = body.skb else { return };
+        peer.buffers -= 1;
+        if usize::from(body.len) <= SHORT_BODY || body.tail.len > 0 {
+            self.put_back(skb);
+        } else {
+            self.skbs.push_back((self.payloads_end, skb));
         }
     }
 

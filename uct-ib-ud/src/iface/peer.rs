@@ -73,6 +73,8 @@ pub(super) struct Peer {
     pub unadopted: u32,
     /// Its endpoints that are sending to us, and so share its credit.
     pub senders: u32,
+    /// The send buffers that its endpoints hold.
+    pub buffers: u32,
     pub keepalive_at: Time,
 }
 
@@ -111,6 +113,7 @@ impl Peer {
             first_ep: EpId::NONE,
             unadopted: 0,
             senders: 0,
+            buffers: 0,
             keepalive_at: Time::NEVER,
         }
     }
@@ -133,6 +136,10 @@ impl Peers {
 
     pub fn len(&self) -> usize {
         self.by_address.len()
+    }
+
+    pub fn get(&self, id: PeerId) -> Option<&Peer> {
+        self.peers.get(id.0 as usize)
     }
 
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {

@@ -129,6 +129,8 @@ pub struct Usage {
     pub reassembly_bytes: usize,
     /// Bytes of datagrams that arrived out of order.
     pub reorder_bytes: usize,
+    /// Answers to peers that wait to be sent.
+    pub queued_replies: usize,
     /// Bytes that wait for a progress call.
     pub deferred_bytes: usize,
     /// Bytes of messages that the application has kept.

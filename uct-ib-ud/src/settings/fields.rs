@@ -101,6 +101,8 @@ ucs_config::settings! {
         max_deferred: usize = 64 << 20 => UD, BUDGET;
         /// Bytes of received messages that the application may keep before senders are held back.
         max_kept: usize = 2 << 30 => UD, BUDGET;
+        /// Answers to gets, fetches and flushes that may wait to be sent before peers are held back.
+        max_replies: usize = 1 << 16 => UD, Limit(1..=u32::MAX as usize);
         /// The longest datagram; cut to the port's MTU.
         seg_size: usize = 8192 => IB, Size(256..=1 << 30);
         /// Entries in the send queue.

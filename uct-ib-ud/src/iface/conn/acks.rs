@@ -91,7 +91,7 @@ impl Conn<'_> {
     #[inline(always)]
     pub(in crate::iface) fn acknowledge(&mut self, ack: Seq) {
         let outbox = &mut self.common.outbox;
-        let news = self.active.window.acknowledge(ack, |body| outbox.retire(body));
+        let news = self.active.window.acknowledge(ack, |body| outbox.retire(body, self.peer));
         while let Some((_, completion, result)) =
             self.active.unacked.pop_front_if(|(seq, ..)| *seq <= ack)
         {

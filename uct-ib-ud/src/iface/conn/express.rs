@@ -40,6 +40,7 @@ impl Conn<'_> {
             && common.hold.allows_another()
             && common.outbox.is_empty()
             && common.outbox.pool.has_ready()
+            && common.outbox.is_within_share(peer)
     }
 
     /// Sends `record`, and the `len` bytes that `fill` writes. To a stock peer it is a run of one.
@@ -70,6 +71,7 @@ impl Conn<'_> {
             }
         };
         self.ep.serial.advance();
+        self.peer.buffers += 1;
         self.charge();
         self.note_transmission(seq, false);
         self.await_ack(body);

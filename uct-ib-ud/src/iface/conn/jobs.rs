@@ -56,6 +56,16 @@ impl Conn<'_> {
                 queue.push_front(Job::Transfer(transfer));
                 return Err(Blocked);
             }
+            if is_reply {
+                self.on_reply_sent();
+            }
+        }
+    }
+
+    fn on_reply_sent(&mut self) {
+        self.common.intake.replies -= 1;
+        if self.active.replies.is_empty() {
+            self.ask_for_relief();
         }
     }
 
@@ -180,17 +190,6 @@ impl Conn<'_> {
             transfer.sent = Some(sent + written);
         }
         Ok(())
-    }
-
-    /// For what the peer never refuses: a greeting, or the rest of a transfer that it has accepted.
-    fn take_last_resort(&mut self) -> bool {
-        let (capacity, outbox) = (self.capacity(), &mut self.common.outbox);
-        let is_starved = self.active.window.is_empty()
-            && !self.active.packer.is_open()
-            && !self.active.packer.has_buffer()
-            && !outbox.pool.has_free();
-        let skb = outbox.last_resort.take_if(|_| is_starved);
-        skb.map(|skb| self.active.packer.start(Some(skb), capacity)).is_some()
     }
 
     fn write_in_place(

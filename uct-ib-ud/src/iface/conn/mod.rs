@@ -7,10 +7,12 @@
 //! | *blocked* | its own window or its peer's credit, or either of the next two | an ack |
 //! | *at its peer* | the shared congestion window, or a route | its turn |
 //! | *stalled* | the link's queue, or the send pool | either has room |
+//! | *rationed* | its peer's share of the send pool | that peer acknowledges some, or an endpoint to it ends |
 //! | *stuck*, and says *busy* | no memory for what it receives, or a pause | relief |
 
 mod acks;
 mod alarm;
+mod buffers;
 mod express;
 mod greeting;
 mod jobs;
@@ -117,7 +119,11 @@ impl Conn<'_> {
         self.drop_assembly();
         let Common { outbox, intake, .. } = &mut *self.common;
         let active = &mut *self.active;
-        active.window.abandon().chain([active.packer.seal()]).for_each(|body| outbox.retire(body));
+        active
+            .window
+            .abandon()
+            .chain([active.packer.seal()])
+            .for_each(|body| outbox.retire(body, self.peer));
         intake.reorder -= active.reorder.span() * SLOT_COST;
         intake.reorder -=
             active.reorder.drain().map(|datagram| datagram.len() + OVERHEAD).sum::<usize>();
@@ -144,7 +150,7 @@ impl Conn<'_> {
         for completion in unacked.chain(awaited).chain(queued).chain(closing) {
             outbox.complete(completion, Err(cause));
         }
-        active.replies.clear();
+        intake.replies -= active.replies.drain(..).len();
         active.posted.clear();
     }
 }

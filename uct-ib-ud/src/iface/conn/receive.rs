@@ -116,9 +116,15 @@ impl Conn<'_> {
         Ok(())
     }
 
+    /// What the endpoint is stuck on, if anything, is tried again by the end of a progress call.
+    pub fn ask_for_relief(&mut self) {
+        if self.active.status.is_stuck {
+            self.common.agenda.relieved.push(self.id);
+        }
+    }
+
     /// Tries again what was refused for want of memory, and lets the sender go on.
     pub fn relieve(&mut self) -> Result<(), Failure> {
-        self.active.status.listed.busy = false;
         if !std::mem::take(&mut self.active.status.is_stuck) {
             return Ok(());
         }

@@ -57,7 +57,7 @@ impl Conn<'_> {
                 _ => self.again().on_record(record, bytes, range.clone(), origin)?,
             };
             if taken == Taken::Partly {
-                self.again().get_stuck(at);
+                self.again().get_stuck(at, record.is_answered());
                 return Ok(Taken::Partly);
             }
             at = range.end.next_multiple_of(record::ALIGN);
@@ -77,11 +77,13 @@ impl Conn<'_> {
     }
 
     #[cold]
-    pub(super) fn get_stuck(&mut self, at: usize) {
+    fn get_stuck(&mut self, at: usize, is_request: bool) {
         let status = &mut self.active.status;
         (status.is_stuck, status.resume_at) = (true, at as u16);
         self.common.counters.busy += 1;
-        if !self.ep.marks.has(Marks::PAUSED) && !std::mem::replace(&mut status.listed.busy, true) {
+        // Otherwise it is the endpoint itself that will ask for relief.
+        let needs_memory = !is_request && !self.ep.marks.has(Marks::PAUSED);
+        if needs_memory && !std::mem::replace(&mut status.listed.busy, true) {
             self.common.agenda.busy.push_back(self.id);
         }
         self.owe_ack(AckOwed::Now);
@@ -90,6 +92,15 @@ impl Conn<'_> {
     #[inline(always)]
     pub(super) fn refuses_messages(&self) -> bool {
         self.common.intake.is_full || self.ep.marks.has(Marks::PAUSED)
+    }
+
+    /// Only an endpoint that has replies queued refuses, until they have left. One that awaits a
+    /// reply itself never does, or each end could wait for the other.
+    #[inline(always)]
+    fn refuses_requests(&self) -> bool {
+        !self.active.replies.is_empty()
+            && self.active.awaited.is_empty()
+            && self.common.intake.owes_too_many_replies()
     }
 
     /// Queues the `count` equal messages that fill `range` of `bytes`.
@@ -155,6 +166,9 @@ impl Conn<'_> {
                 }
             }
             return Ok(Taken::Wholly);
+        }
+        if record.is_answered() && self.refuses_requests() {
+            return Ok(Taken::Partly);
         }
         let (target, total) = match (self.ep.state, record) {
             (State::Open, Record::Message { id, total }) if total as usize == data.len() => {
@@ -339,6 +353,7 @@ impl Conn<'_> {
             return Err(Failure::Protocol);
         }
         self.active.replies.push_back(Job::Transfer(reply));
+        self.common.intake.replies += 1;
         self.schedule();
         Ok(())
     }

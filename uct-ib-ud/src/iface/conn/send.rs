@@ -71,8 +71,8 @@ impl Conn<'_> {
     pub fn is_writable(&mut self) -> bool {
         self.is_clear()
             && !self.active.status.is_blocked
-            && (self.active.packer.has_buffer() || self.common.outbox.pool.has_free() || {
-                self.stall();
+            && (self.active.packer.has_buffer() || self.may_take_buffer() || {
+                self.wait_for_buffer();
                 false
             })
     }
@@ -88,7 +88,7 @@ impl Conn<'_> {
         }
         let skb = match self.active.packer.has_buffer() {
             true => None,
-            false => Some(self.common.outbox.pool.get().ok_or_else(|| self.again().stall())?),
+            false => Some(self.take_buffer()?),
         };
         let capacity = self.capacity();
         self.active.packer.start(skb, capacity);

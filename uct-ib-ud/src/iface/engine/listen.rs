@@ -86,7 +86,7 @@ impl Engine {
         mut options: Listen,
     ) -> Result<Option<SocketAddr>, Error> {
         self.require_extended()?;
-        if self.common.listeners.services.get(&service).is_some_and(Option::is_some) {
+        if self.common.listeners.services.contains_key(&service) {
             return Err(Error::Usage("the iface already listens under that service id"));
         }
         if let Some(address) = &mut options.address
@@ -97,29 +97,17 @@ impl Engine {
             *address = door.local_addr();
             self.doors.open.push(door);
         }
-        self.common.listeners.services.insert(service, Some(Listener { options, waiting: 0 }));
+        self.common.listeners.services.insert(service, Listener { options, waiting: 0 });
         Ok(options.address)
     }
 
     pub fn unlisten(&mut self, service: ServiceId) {
-        let listeners = &mut self.common.listeners;
-        if listeners.services.get_mut(&service).and_then(Option::take).is_none() {
-            return;
+        for id in self.common.listeners.close(service) {
+            self.refuse(id, Refusal::ListenerClosed, &[]);
         }
-        let mut waiting: Vec<_> = listeners
-            .undecided
-            .extract_if(|_, asked| *asked == service)
-            .map(|(id, _)| id)
-            .collect();
-        waiting.sort_unstable();
-        waiting.into_iter().for_each(|id| self.refuse(id, Refusal::ListenerClosed, &[]));
-
         let services = &self.common.listeners.services;
         let is_used = |door: &Door| {
-            services
-                .values()
-                .flatten()
-                .any(|listener| listener.options.address == Some(door.local_addr()))
+            services.values().any(|listener| listener.options.address == Some(door.local_addr()))
         };
         let unused: Vec<_> = self.doors.open.extract_if(.., |door| !is_used(door)).collect();
         unused.iter().for_each(|door| self.unwatch(door.as_fd()));

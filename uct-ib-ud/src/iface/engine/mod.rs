@@ -115,6 +115,7 @@ impl Engine {
             pool_bytes: bytes(&outbox.pool) + bytes(&intake.pool),
             reassembly_bytes: intake.reassembly,
             reorder_bytes: intake.reorder,
+            queued_replies: intake.replies,
             deferred_bytes: intake.deferred + intake.deferred_async,
             kept_bytes: intake.keeper.kept(),
         }

@@ -239,12 +239,9 @@ impl Engine {
             Err(SendError::NotConnected) => handle.id,
             Err(error) => return Err((error, region)),
         };
-        let conn = self.conn(id);
+        let mut conn = self.conn(id);
         conn.active.posted.push_back(region);
-        if conn.active.status.is_stuck {
-            conn.common.agenda.busy.push_front(id);
-            conn.common.intake.has_relief = true;
-        }
+        conn.ask_for_relief();
         Ok(())
     }
 
@@ -253,9 +250,8 @@ impl Engine {
         self.ep(id).marks.set(Marks::PAUSED, is_paused);
         if is_paused {
             self.common.intake.leave_line(id);
-        } else if self.active_conn(id).is_some_and(|conn| conn.active.status.is_stuck) {
-            self.common.agenda.busy.push_front(id);
-            self.common.intake.has_relief = true;
+        } else if let Some(mut conn) = self.active_conn(id) {
+            conn.ask_for_relief();
         }
     }
 

@@ -13,6 +13,7 @@ use crate::iface::event::Event;
 use crate::iface::inbox::{Delivery, Inbox};
 use crate::iface::peer::RouteState;
 use crate::link::Arrivals;
+use crate::wire::number::EpId;
 
 /// Datagrams that an endpoint sends before the next that waits for the same peer has its turn.
 const QUANTUM: u32 = 8;
@@ -162,6 +163,7 @@ impl Engine {
     fn has_errands(&self) -> bool {
         let common = &self.common;
         (common.intake.has_relief && !common.agenda.busy.is_empty())
+            | !common.agenda.relieved.is_empty()
             | !common.tallies.triggered.is_empty()
             | !common.agenda.idle_peers.is_empty()
             | !common.listeners.undecided.is_empty()
@@ -169,8 +171,11 @@ impl Engine {
 
     #[cold]
     fn run_errands(&mut self) {
+        while let Some(id) = self.common.agenda.relieved.pop() {
+            self.relieve(id);
+        }
         if !self.common.intake.is_full && mem::take(&mut self.common.intake.has_relief) {
-            self.relieve();
+            self.relieve_all();
         }
         while let Some((ep, transfer)) = self.common.tallies.triggered.pop_front() {
             self.trigger(ep, transfer);
@@ -179,13 +184,20 @@ impl Engine {
         self.remove_idle_peers();
     }
 
+    fn relieve(&mut self, id: EpId) {
+        if let Some(Err(failure)) = self.active_conn(id).map(|mut conn| conn.relieve()) {
+            self.fail(id, failure);
+        }
+    }
+
     /// Lets busy endpoints try again, in the order that they stopped.
-    fn relieve(&mut self) {
+    fn relieve_all(&mut self) {
         for _ in 0..self.common.agenda.busy.len() {
             let Some(id) = self.common.agenda.busy.pop_front() else { break };
-            if let Some(Err(failure)) = self.active_conn(id).map(|mut conn| conn.relieve()) {
-                self.fail(id, failure);
+            if let Some(conn) = self.active_conn(id) {
+                conn.active.status.listed.busy = false;
             }
+            self.relieve(id);
             // No space for this one is none for those behind it. The end of a message brings more.
             let busy = &mut self.common.agenda.busy;
             if self.common.intake.is_next_in_line(id) && busy.back() == Some(&id) {
@@ -200,6 +212,7 @@ impl Engine {
         !(agenda.ready.is_empty()
             & agenda.peers.is_empty()
             & agenda.stalled.is_empty()
+            & agenda.rationed.is_empty()
             & self.common.outbox.is_empty())
     }
 
@@ -221,6 +234,13 @@ impl Engine {
                 }
             }
         }
+        while let Some(id) = self.next_rationed() {
+            self.common.agenda.rationed.pop_front();
+            if let Some(mut conn) = self.active_conn(id) {
+                conn.active.status.listed.rationed = false;
+                conn.serve();
+            }
+        }
         while let Some(id) = self.common.agenda.ready.pop_front() {
             if let Some(mut conn) = self.active_conn(id) {
                 conn.active.status.listed.ready = false;
@@ -231,6 +251,16 @@ impl Engine {
             self.serve_peers();
         }
         self.common.outbox.ring();
+    }
+
+    /// The endpoint that has waited longest for its peer's share of the pool, if it need wait no more.
+    #[inline]
+    fn next_rationed(&self) -> Option<EpId> {
+        let &(peer, id) = self.common.agenda.rationed.front()?;
+        self.peers
+            .get(peer)
+            .is_none_or(|peer| self.common.outbox.is_within_share(peer))
+            .then_some(id)
     }
 
     fn serve_peers(&mut self) {
@@ -312,10 +342,12 @@ impl Engine {
         self.receipt.is_some()
             || !agenda.ready.is_empty()
             || !agenda.unarmed.is_empty()
+            || !agenda.relieved.is_empty()
             || !common.tallies.triggered.is_empty()
             || (may_send && !agenda.peers.is_empty())
             || (may_send && !agenda.stalled.is_empty() && common.outbox.pool.has_spare())
             || (common.intake.has_relief && !common.intake.is_full && !agenda.busy.is_empty())
+            || self.next_rationed().is_some()
             || common.outbox.is_unattended()
     }
 }

@@ -92,9 +92,10 @@ impl Engine {
         let endpoint = &mut self.eps[id.index()];
         let Some(mut active): Option<Box<Active>> = endpoint.active.take() else { return };
         endpoint.core.acked = active.window.acked();
-        self.common.outbox.retire(active.packer.seal());
+        let peer = &mut self.peers[endpoint.core.peer];
+        self.common.outbox.retire(active.packer.seal(), peer);
         if active.status.is_receiving {
-            self.common.intake.count_sender(&mut self.peers[endpoint.core.peer], false);
+            self.common.intake.count_sender(peer, false);
         }
         let position = active.status.position;
         self.active.swap_remove(position as usize);

@@ -1,0 +1,58 @@
+//! What a handshake costs, and what a replayed one cannot do.
+
+use std::sync::{Arc, Mutex};
+
+use uct_ib_ud::Settings;
+use uct_ib_ud::sim::Verdict;
+use ud_tests::cluster::{Cluster, MS, US};
+
+use crate::{by_number, note, notes};
+
+#[test]
+fn a_connect_that_meets_the_peers_request_makes_none_of_its_own() {
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    cluster.start_connect(a, b);
+    cluster.run_until(MS, |cluster| cluster.usage(b).half_open == 1);
+    cluster.start_connect(b, a);
+    cluster.run_for(100 * MS);
+    assert_eq!([a, b].map(|node| cluster.app(node).connected), [1, 1]);
+    assert_eq!([a, b].map(|node| cluster.tx(node).counters().datagrams_sent), [2, 1]);
+}
+
+#[test]
+fn data_connects_an_endpoint_whose_own_request_was_lost() {
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    by_number(&cluster, |number| if number == 0 { Verdict::Drop } else { Verdict::Deliver });
+    cluster.start_connect(b, a);
+    let ep = cluster.start_connect(a, b);
+    note(&mut cluster, a, ep, b"first");
+    // Far less than the wait before a request is repeated.
+    cluster.run_for(100 * US);
+    assert_eq!((cluster.app(b).connected, notes(&mut cluster, b)), (1, vec![b"first".to_vec()]));
+}
+
+#[test]
+fn a_replayed_request_does_not_take_a_live_connections_number() {
+    let mut cluster = Cluster::default();
+    let (client, server) = (cluster.add(), cluster.add());
+    let first = Arc::new(Mutex::new(None));
+    let recorder = first.clone();
+    cluster.network.set_filter(move |datagram| {
+        recorder.lock().unwrap().get_or_insert_with(|| datagram.bytes.clone());
+        Verdict::Deliver
+    });
+    cluster.connect(client, server);
+    cluster.restart(client, &Settings::default());
+    let ep = cluster.connect(client, server);
+    cluster.run_for(MS);
+    let old_request = first.lock().unwrap().clone().unwrap();
+    cluster.network.inject(client, server, &old_request);
+    cluster.run_until(MS, |cluster| cluster.usage(server).half_open == 1);
+
+    let adopted = cluster.connect(server, client);
+    note(&mut cluster, server, adopted, b"paired");
+    cluster.run_for(MS);
+    assert_eq!(cluster.app(client).notes, [(ep, b"paired".to_vec())]);
+}
