@@ -38,6 +38,8 @@ mod ep;
 mod error;
 mod iface;
 mod listener;
+#[cfg(test)]
+mod model_tests;
 mod remote;
 mod shared;
 mod sleepers;

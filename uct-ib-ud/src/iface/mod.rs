@@ -21,6 +21,8 @@ mod intake;
 mod job;
 mod keep;
 mod listeners;
+#[cfg(test)]
+mod model_tests;
 #[allow(unsafe_code)]
 mod outbox;
 #[allow(unsafe_code)]

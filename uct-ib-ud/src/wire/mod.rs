@@ -6,6 +6,8 @@ pub mod door;
 pub mod ep_address;
 pub mod extended;
 pub mod handshake;
+#[cfg(test)]
+mod model_tests;
 pub mod number;
 pub mod packet;
 pub mod record;
