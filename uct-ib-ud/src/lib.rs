@@ -15,6 +15,8 @@
 
 pub mod asynchronous;
 mod door;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod iface;
 mod link;
 mod proto;

@@ -60,11 +60,12 @@ fn settings_are_refused_or_valid() {
         .map(|line| line.trim_matches('"'))
         .collect();
     let (names, values): (Vec<_>, Vec<_>) = words.iter().partition(|word| word.ends_with('='));
-    feed(1000, settings::parse, |rng| {
+    feed(3000, settings::parse, |rng| {
         let [name, number, unit] =
             [&names, &values, &values].map(|words| *rng.choice(words).unwrap());
         let unit: &str = if rng.bool() { unit } else { "" };
-        mutate(rng, [name, number, unit, "\n"].concat().into_bytes())
+        let text = mutate(rng, [name, number, unit, "\n"].concat().into_bytes());
+        [vec![rng.u8(..3)], text].concat()
     });
 }
 

@@ -3,6 +3,8 @@
 #[allow(unsafe_code)]
 mod api;
 mod grh;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod grh_checks;
 mod local;
 mod mailbox;
 mod port;

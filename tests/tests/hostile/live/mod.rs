@@ -1,0 +1,181 @@
+//! Two live ifaces whose traffic is forged, damaged and replayed, as a script of bytes directs.
+
+mod forge;
+mod host;
+mod records;
+mod script;
+mod tap;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use uct_ib_ud::sim::{Config, Network, NodeId, Verdict};
+use uct_ib_ud::{Interest, RemoteKey};
+
+use forge::{Forged, Knowledge};
+use host::Host;
+use script::Script;
+use tap::{Damage, Tap};
+
+const MTU: usize = 512;
+const TIMEOUT: Duration = Duration::from_millis(4);
+/// A little more than the network's delay.
+const HOP: Duration = Duration::from_micros(6);
+/// The ifaces are on the first two. Only the forger speaks for the others.
+const NODES: [NodeId; 4] = [NodeId(1), NodeId(2), NodeId(3), NodeId(4)];
+const MAX_STEPS: usize = 200;
+/// Datagrams in all of a script's floods: enough to pass the limit on unanswered gets.
+const MAX_FLOOD: usize = 128;
+/// For both ifaces, the network and the forger.
+const MAX_HEAP: u64 = 2 << 20;
+
+struct World {
+    network: Network,
+    tap: Arc<Mutex<Tap>>,
+    hosts: [Host; 2],
+    keys: [Vec<RemoteKey>; 2],
+    flooded: usize,
+}
+
+impl World {
+    /// Each iface has begun to connect to the other.
+    fn new(flavour: u8, options: u8) -> Self {
+        let network = Network::new(Config { mtu: MTU as u16, ..Config::default() });
+        assert_eq!(NODES.map(|_| network.add_node()), NODES);
+        let tap = Arc::new(Mutex::new(Tap::default()));
+        let shared = tap.clone();
+        network.set_filter(move |datagram| shared.lock().unwrap().filter(datagram));
+        let hosts = [0, 1].map(|side| {
+            let mut host = Host::open(&network, NODES[side], flavour >> (2 * side), options);
+            let ep = host.iface.tx().connect(&NODES[1 - side].address()).unwrap();
+            host.own(ep);
+            host
+        });
+        let keys = [0, 1].map(|side| hosts[side].keys.clone());
+        let mut world = Self { network, tap, hosts, keys, flooded: 0 };
+        world.pass_time(usize::from(flavour >> 6) * 2, HOP);
+        world
+    }
+
+    fn tap(&self) -> MutexGuard<'_, Tap> {
+        self.tap.lock().unwrap()
+    }
+
+    fn pass_time(&mut self, rounds: usize, step: Duration) {
+        for _ in 0..rounds {
+            self.network.advance(step);
+            self.hosts.iter_mut().for_each(Host::progress);
+        }
+    }
+
+    fn step(&mut self, script: &mut Script<'_>) {
+        let step = script.byte();
+        let (side, other) = (usize::from(step >> 7), usize::from(!step >> 7));
+        match step % 32 {
+            0..=4 => self.hosts[side].operate(script, NODES[other], &self.keys[other]),
+            5..=7 => self.pass_time(1 + script.below(4), HOP),
+            8 => self.pass_time(1, TIMEOUT / 256 * script.byte().into()),
+            9 => {
+                self.network.advance(HOP);
+                let _ = self.hosts[side].iface.arm(Interest::Both);
+            }
+            10 => self.network.inject(NODES[other], NODES[side], script.bytes()),
+            11 => self.tap().fates = vec![Verdict::Drop; script.below(4)],
+            12 | 13 => self.tap().damage.push(Damage::read(script)),
+            14 | 15 => self.replay(script),
+            16 => {
+                let late = Verdict::Delay(HOP * script.byte().into());
+                let fate =
+                    script.pick(&[late, Verdict::Duplicate, Verdict::Deliver, Verdict::Drop]);
+                self.tap().fates.push(fate);
+            }
+            17 => self.pair(script),
+            // The forger can then take over a connection without being contradicted.
+            18 => self.network.cut(NODES[other], NODES[side]),
+            19 => self.network.heal(),
+            20 => self.flood(script),
+            21 | 22 => self.send(Some(Knowledge::request(script, NODES[side])), step),
+            23 | 24 => {
+                let reply = self.tap().knowledge.reply(script);
+                self.send(reply, step);
+            }
+            _ => {
+                let packet = self.tap().knowledge.packet(script, &self.keys);
+                self.send(packet, step);
+            }
+        }
+        // Asking makes the next progress call take the general path, so it is not always done.
+        if step & 0x20 != 0 {
+            self.hosts.iter_mut().for_each(Host::check_limits);
+        }
+    }
+
+    /// One bit of `step` says whether it arrives alone, or with whatever is sent next.
+    fn send(&mut self, forged: Option<Forged>, step: u8) {
+        let Some((from, to, bytes)) = forged else { return };
+        self.tap().note(from, to, &bytes);
+        self.network.inject(from, to, &bytes);
+        self.pass_time(if step & 0x40 == 0 { 2 } else { 0 }, HOP);
+    }
+
+    fn replay(&mut self, script: &mut Script<'_>) {
+        let seen = &self.tap().seen;
+        if let Some((from, to, mut bytes)) = seen.get(script.below(seen.len())).cloned() {
+            (0..script.below(4)).for_each(|_| Damage::read(script).apply(&mut bytes));
+            self.network.inject(from, to, &bytes);
+        }
+    }
+
+    /// Forges the same packet many times, each with the next sequence number.
+    fn flood(&mut self, script: &mut Script<'_>) {
+        let (count, pattern) = (script.below(96).min(MAX_FLOOD - self.flooded), script.0);
+        self.flooded += count;
+        for _ in 0..count {
+            script.0 = pattern;
+            let packet = self.tap().knowledge.packet(script, &self.keys);
+            packet.iter().for_each(|(from, to, bytes)| self.network.inject(*from, *to, bytes));
+        }
+        self.pass_time(count / 16, HOP);
+    }
+
+    /// Connects two endpoints by their addresses. One may be left unconnected.
+    fn pair(&mut self, script: &mut Script<'_>) {
+        let choice = script.byte();
+        let made = self.hosts.each_mut().map(|host| {
+            let mut tx = host.iface.tx();
+            let ep = if choice & 1 == 0 { tx.create_ep() } else { tx.create_stock_ep() }.ok()?;
+            let address = tx.ep_address(ep).unwrap();
+            host.own(ep);
+            Some((ep, address))
+        });
+        let [Some(first), Some(second)] = made else { return };
+        self.tap().knowledge.learn_pair([&first.1, &second.1]);
+        self.hosts[0].iface.tx().connect_to_ep(first.0, &second.1).unwrap();
+        if choice & 2 == 0 {
+            self.hosts[1].iface.tx().connect_to_ep(second.0, &first.1).unwrap();
+        }
+    }
+
+    fn finish(mut self) {
+        self.pass_time(4, HOP);
+        self.hosts.iter_mut().for_each(Host::check_limits);
+        self.network.set_filter(|_| Verdict::Drop);
+        self.hosts.into_iter().for_each(|host| host.drain(&self.network));
+    }
+}
+
+/// Runs `input` as a script. Nothing may panic, outgrow a limit, or stay behind.
+pub fn run(input: &[u8]) {
+    let heap = allocation_counter::measure(|| {
+        let mut script = Script(input);
+        let mut world = World::new(script.byte(), script.byte());
+        for _ in 0..MAX_STEPS {
+            if !script.0.is_empty() {
+                world.step(&mut script);
+            }
+        }
+        world.finish();
+    });
+    assert!(heap.bytes_max <= MAX_HEAP, "{heap:?}");
+    assert_eq!(heap.bytes_current, 0, "the heap is as it was");
+}
