@@ -5,11 +5,11 @@ use std::mem;
 
 use arrayvec::ArrayVec;
 
-use super::KEY_LEN;
 use super::socket::{Ends, MAX_SENDS, Message, Transmit};
+use super::{IPV6_UDP_HEADERS, KEY_LEN};
 use crate::link::{Outgoing, RouteId};
 
-/// The most datagrams in a segmented send, on every kernel that has them.
+/// The most datagrams in a segmented send, on every kernel that has them. Later ones take 128.
 const MAX_SEGMENTS: usize = 64;
 /// The most bytes in one. With its headers it stays under 64 KiB, so a device takes it uncut.
 const MAX_RUN_BYTES: usize = 65_472;
@@ -20,9 +20,18 @@ const COPY_ALONE: usize = 8192;
 const STAGING_BYTES: usize = 4 * MAX_RUN_BYTES;
 const MAX_PARTS: usize = 8 * MAX_SEGMENTS;
 
+// One message may have them all, and the kernel refuses more than this in one.
+const _: () = assert!(MAX_PARTS <= libc::UIO_MAXIOV as usize);
+
+/// The most bytes in a segmented send of datagrams of `len` bytes. Older kernels count the IP and
+/// UDP headers towards their limit on segments, and so refuse 64 full ones.
+fn run_bytes(len: usize) -> usize {
+    MAX_RUN_BYTES.min(MAX_SEGMENTS * (KEY_LEN + len) - IPV6_UDP_HEADERS)
+}
+
 /// How many datagrams of `len` bytes fit in one segmented send.
 pub(super) fn run_capacity(len: usize) -> usize {
-    (MAX_RUN_BYTES / (KEY_LEN + len)).clamp(1, MAX_SEGMENTS)
+    (run_bytes(len) / (KEY_LEN + len)).max(1)
 }
 
 /// Where a route leads.
@@ -45,7 +54,7 @@ impl Destination {
         let full = full.take_while(|next| next.route == route && next.len() == len).count();
         let short = batch.get(full).is_some_and(|last| {
             let bytes = full * (KEY_LEN + len) + KEY_LEN + last.len();
-            last.route == route && last.len() < len && full < MAX_SEGMENTS && bytes <= MAX_RUN_BYTES
+            last.route == route && last.len() < len && bytes <= run_bytes(len)
         });
         full + usize::from(short)
     }
@@ -140,7 +149,8 @@ impl Sender {
     /// Sends one by one a run that failed as a whole.
     #[cold]
     fn send_apart(&mut self, socket: &impl Transmit, run: Batch<'_>, error: &io::Error) -> usize {
-        // EINVAL also means a segment above the MTU, but then the first datagram fails too.
+        // EIO means IPsec or no checksum offload, and EINVAL no checksums. A segment above the MTU
+        // draws EINVAL from older kernels and EMSGSIZE from newer, but then fails alone too.
         let suspect = matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL));
         for index in 0..run.0.len() {
             let result = self.send_first(socket, run.from(index));

@@ -1,11 +1,14 @@
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::net::UdpSocket;
+use std::net::{Ipv6Addr, UdpSocket};
 use std::time::Instant;
+
+use ucs_util::LocalKey;
 
 use super::socket::{Message, Transmit};
 use super::*;
+use crate::link::Segment;
 use crate::link::tester::{Tester, contents, numbered};
 
 fn at(ip: &str) -> Settings {
@@ -204,6 +207,59 @@ fn a_full_socket_takes_fewer_datagrams() {
 fn only_the_route_that_refused_stops_segmenting() {
     let script = [Err(libc::EIO), Ok(1), Ok(1), Ok(3)];
     assert_eq!(scripted(&[1, 1, 2, 2, 1, 1], &script), (6, vec![1, 1, 2, 1, 1]));
+}
+
+/// Checks each message against the strictest limits of any kernel, and counts them.
+#[derive(Default)]
+struct Strict(Cell<usize>);
+
+impl Transmit for Strict {
+    fn transmit(&self, messages: &[Message<'_>], parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        const ETHERNET_HEADER: usize = 14;
+        for message in messages {
+            let parts = &parts[message.parts.clone()];
+            let packet = IPV6_UDP_HEADERS + parts.iter().map(|part| part.len()).sum::<usize>();
+            assert!(parts.len() <= libc::UIO_MAXIOV as usize);
+            if let Some(size) = message.segment_size {
+                assert!(packet <= 64 * usize::from(size), "{packet} bytes in segments of {size}");
+                assert!(ETHERNET_HEADER + packet < 1 << 16);
+            }
+        }
+        self.0.set(self.0.get() + messages.len());
+        Ok(messages.len())
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn segmented_sends_keep_within_the_limits_of_every_kernel() {
+    let (mut sender, bytes) = (Sender::new(9000, true), [0; 9000]);
+    let ends = Ends { remote: (Ipv6Addr::LOCALHOST, 1).into(), local: None };
+    *sender.route(RouteId(0)) = Some(Destination { ends, key: [0; 8], refuses_segments: false });
+    let of =
+        |len| Outgoing { payload: Segment::new(&bytes[..len], LocalKey(0)), ..Outgoing::EMPTY };
+    for len in (1..100).chain(1000..1040).chain([1224, 1464, 8184, 9000]) {
+        let most = send::run_capacity(len);
+        for (full, last) in
+            [most - 1, most, 64, 200].into_iter().flat_map(|n| [(n, 0), (n, len - 1)])
+        {
+            let (batch, socket) =
+                ([vec![of(len); full], vec![of(last)]].concat(), Strict::default());
+            // SAFETY: `bytes` outlives the call.
+            assert_eq!(unsafe { sender.send(&socket, &batch) }, batch.len());
+            assert!(socket.0.get() <= batch.len().div_ceil(most));
+        }
+    }
+    assert_eq!([500, 1464, 8184].map(send::run_capacity), [63, 44, 7]);
+}
+
+#[test]
+fn a_run_above_the_mtu_does_not_end_segmenting() {
+    for errno in [libc::EINVAL, libc::EMSGSIZE] {
+        let alone = Err(libc::EMSGSIZE);
+        let script = [Err(errno), alone, alone, Ok(2)];
+        assert_eq!(scripted(&[1, 1, 2, 1, 1], &script), (5, vec![2, 1]));
+    }
 }
 
 #[test]
