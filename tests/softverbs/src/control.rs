@@ -65,6 +65,10 @@ pub struct DeviceSpec {
     pub max_sge: u32,
     /// The most work requests in a queue.
     pub max_qp_wr: u32,
+    /// The most sends that a queue pair really takes, which no query tells.
+    pub max_sends: u32,
+    /// The most scatter/gather entries that a UD send really takes, which no query tells.
+    pub max_ud_sge: u32,
     /// The most entries in a completion queue.
     pub max_cqe: u32,
     /// Whether completion channels can be made.
@@ -96,6 +100,8 @@ impl DeviceSpec {
             max_inline: 256,
             max_sge: 8,
             max_qp_wr: 16384,
+            max_sends: u32::MAX,
+            max_ud_sge: u32::MAX,
             max_cqe: 65536,
             completion_channels: true,
             reuse_qp_numbers: false,
@@ -117,6 +123,9 @@ pub enum Fault {
     FailCreateAh(Option<i32>),
     /// Accepts this many more send requests, then refuses one with `ENOMEM`.
     RefuseSendAfter(u32),
+    /// Lets this many more calls of `ibv_post_send` pass. The next queues all its requests, but
+    /// fails and names none of them, as Soft-RoCE does when its system call fails.
+    FailDoorbellAfter(u32),
     /// Accepts this many more receive requests, then refuses one with `ENOMEM`.
     RefuseReceiveAfter(u32),
     /// Executes this many more sends, then fails one, which puts its queue pair in the SQE state.
@@ -125,6 +134,8 @@ pub enum Fault {
     ForeignGid(Option<Ipv6Addr>),
     /// Changes the MAC address, so that every existing RoCE handle for this device goes stale.
     NewMac,
+    /// Brings a dead device back. The contexts that were open on it stay dead.
+    Replug,
 }
 
 /// A change that takes effect and raises its asynchronous event.

@@ -52,6 +52,7 @@ pub struct Faults {
     pub block_create_ah: bool,
     pub fail_create_ah: Option<i32>,
     pub refuse_send: Fuse,
+    pub fail_doorbell: Fuse,
     pub refuse_receive: Fuse,
     pub fail_send: Fuse,
     pub foreign_gid: Option<Ipv6Addr>,
@@ -103,10 +104,16 @@ impl Fabric {
             Fault::BlockCreateAh(block) => faults.block_create_ah = block,
             Fault::FailCreateAh(errno) => faults.fail_create_ah = errno,
             Fault::RefuseSendAfter(count) => faults.refuse_send = Fuse(Some(count)),
+            Fault::FailDoorbellAfter(count) => faults.fail_doorbell = Fuse(Some(count)),
             Fault::RefuseReceiveAfter(count) => faults.refuse_receive = Fuse(Some(count)),
             Fault::FailSendAfter(count) => faults.fail_send = Fuse(Some(count)),
             Fault::ForeignGid(gid) => faults.foreign_gid = gid,
             Fault::NewMac => self.devices[device].mac = self.next_serial(),
+            Fault::Replug => {
+                self.devices[device].dead = false;
+                let contexts = self.objects.contexts.values_mut();
+                contexts.filter(|it| it.device == device).for_each(|it| it.is_orphan = true);
+            }
         }
     }
 

@@ -79,7 +79,8 @@ impl Fabric {
     pub fn enter(&mut self, call: &str, id: Id, kind: Kind) -> Result<usize> {
         let device = self.device_of(id, kind)?;
         self.admit(call, Some(device))?;
-        Ok(device)
+        let is_orphan = self.objects.contexts[&self.objects.all[&id].context].is_orphan;
+        if is_orphan { Err(Errno::IO) } else { Ok(device) }
     }
 
     /// Gives the descriptor for asynchronous events.
@@ -88,7 +89,7 @@ impl Fabric {
         let events = Events::new()?;
         let fd = events.fd();
         self.adopt(id, Kind::Context, Vec::new())?;
-        self.objects.contexts.insert(id, Context { device, events });
+        self.objects.contexts.insert(id, Context { device, is_orphan: false, events });
         Ok(fd)
     }
 
@@ -141,6 +142,8 @@ impl Fabric {
         let spec = &self.devices[device].spec;
         if limits.sends.max(limits.receives) > spec.max_qp_wr
             || limits.send_sges.max(limits.receive_sges) > spec.max_sge
+            || limits.sends > spec.max_sends
+            || limits.send_sges > spec.max_ud_sge
             || limits.inline > spec.max_inline
         {
             return Err(Errno::INVAL);

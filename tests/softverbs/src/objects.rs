@@ -30,6 +30,8 @@ pub struct Object {
 
 pub struct Context {
     pub device: usize,
+    /// It was opened before its device last died.
+    pub is_orphan: bool,
     pub events: Events<Notice>,
 }
 

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use uct_ib_ud::{Failure, Token};
-use ud_tests::softverbs::{DeviceSpec, Dropped, Fabric, Fault, Gid, Kind};
+use ud_tests::softverbs::{DeviceSpec, Dropped, Event, Fabric, Fault, Gid, Kind};
 use ud_tests::station::{Station, eventually, on_device, roce};
 
 use crate::{Pair, assert_mentions, assert_released, infiniband_pair, refusal, roce_pair};
@@ -106,6 +106,25 @@ fn after_a_mac_change_a_reconnect_resolves_afresh() {
     pair.a.iface.tx().destroy(pair.ep);
     pair.ep = pair.a.connect(&mut pair.b);
     pair.transfer();
+    pair.finish();
+}
+
+#[test]
+fn a_peer_that_returns_with_another_mac_or_gid_is_reached_at_the_first_connect() {
+    let mut pair = Pair::new([roce("a", 1), roce("b", 2), roce("spare", 3)]);
+    let gid = |host| Event::Gids(vec![Some(Gid::v2_ipv4([192, 0, 2, host]))]);
+    // The earlier endpoints stay, and with them the handles that have gone stale.
+    let mut reconnect = |device, change: &dyn Fn(&Fabric)| {
+        change(&pair.fabric);
+        pair.b = Station::open(&on_device(&pair.fabric, device));
+        pair.ep = pair.a.connect(&mut pair.b);
+        pair.transfer();
+    };
+    reconnect("b", &|fabric| fabric.inject("b", Fault::NewMac));
+    reconnect("b", &|fabric| fabric.raise("b", gid(4)));
+    // The first address fails over to another port.
+    reconnect("spare", &|fabric| fabric.raise("spare", gid(2)));
+    assert!(pair.fabric.report().dropped[&Dropped::StaleHandle] > 0);
     pair.finish();
 }
 

@@ -2,10 +2,10 @@
 
 use uct_ib_ud::{DeviceEvent, Failure, SendError, Token};
 use ud_tests::softverbs::{DeviceSpec, Dropped, Event, Fabric, Fault, Gid, Kind};
-use ud_tests::station::{Station, eventually, on_device};
+use ud_tests::station::{Station, eventually, on_device, roce};
 use ud_tests::world::{ID, pattern};
 
-use crate::{Pair, assert_released, infiniband_pair, roce_pair};
+use crate::{Pair, assert_mentions, assert_released, infiniband_pair, roce_pair};
 
 fn fatal_events() -> [(Event, DeviceEvent); 3] {
     [
@@ -171,5 +171,43 @@ fn events_are_handled_while_the_application_is_away() {
     eventually(|| pair.fabric.report().live[&Kind::Qp] == 1);
     pair.a.poll();
     assert_eq!(pair.a.log.device, [DeviceEvent::DeviceFatal]);
+    pair.finish();
+}
+
+#[test]
+fn a_device_that_died_with_no_iface_to_hear_it_is_opened_afresh() {
+    let fabric = Fabric::new(infiniband_pair());
+    let open = |device| Station::open(&on_device(&fabric, device));
+    let region = open("a").iface.tx().alloc(100).unwrap();
+    fabric.raise("a", Event::Fatal);
+    fabric.inject("a", Fault::Replug);
+    let [mut a, mut b] = ["a", "b"].map(open);
+    let ep = a.connect(&mut b);
+    a.transfer(ep, &mut b);
+    drop((a, b, region));
+    assert_released(&fabric);
+}
+
+#[test]
+fn nothing_is_sent_from_a_gid_that_took_the_place_of_ours() {
+    let mut pair = Pair::new([roce("a", 1), roce("b", 2), roce("c", 3)]);
+    let mut c = Station::open(&on_device(&pair.fabric, "c"));
+    pair.transfer();
+    let [ours, other] = [1, 77].map(|host| Some(Gid::v2_ipv4([192, 0, 2, host])));
+    // An address handle cannot name an index beyond 255.
+    let out_of_reach = [vec![other; 256], vec![ours]].concat();
+    for gids in [vec![other], out_of_reach] {
+        let made = pair.fabric.report().created[&Kind::Ah];
+        pair.fabric.raise("a", Event::Gids(gids));
+        pair.a.run(&mut c, |a, _| a.log.device.pop().is_some());
+        pair.a.dial(&c);
+        pair.a.run(&mut c, |a, _| !a.log.failed.is_empty());
+        let error = pair.a.log.failed.remove(0);
+        assert_mentions(&error.to_string(), &["a:1", "192.0.2.1", "no longer has"]);
+        assert_eq!(pair.fabric.report().created[&Kind::Ah], made);
+    }
+    pair.fabric.raise("a", Event::Gids(vec![other, ours]));
+    pair.transfer();
+    drop(c);
     pair.finish();
 }

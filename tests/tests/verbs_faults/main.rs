@@ -2,8 +2,11 @@
 
 mod addressing;
 mod events;
+#[cfg(feature = "rigs")]
+mod kernel;
 mod queues;
 mod setup;
+mod warnings;
 
 use uct_ib_ud::{Ep, Iface, Settings};
 use ud_tests::softverbs::{DeviceSpec, Fabric};

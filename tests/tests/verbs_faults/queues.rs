@@ -50,3 +50,28 @@ fn a_refused_or_failed_work_request_loses_nothing() {
     assert_eq!((&pair.a.log.device[..], &pair.b.log.device[..]), (&[][..], &[][..]));
     pair.finish();
 }
+
+#[test]
+fn sends_that_were_queued_by_a_failed_call_are_not_left_with_the_device() {
+    let mut pair = Pair::with(infiniband_pair(), |settings| settings.tx_queue_len = 8);
+    for (after, device) in (0..12).flat_map(|after| [(after, "a"), (after, "b")]) {
+        pair.fabric.inject(device, Fault::FailDoorbellAfter(after));
+        pair.transfer();
+    }
+    assert!(pair.a.iface.tx().counters().resends > 0);
+    pair.finish();
+}
+
+/// As on mlx5, where a UD send takes two of the places that the device counts.
+#[test]
+fn a_device_that_grants_less_than_it_reports_works() {
+    let devices = infiniband_pair().map(|it| DeviceSpec { max_sends: 8192, max_ud_sge: 6, ..it });
+    let max_inline = Pair::new(devices.clone()).a.iface.capabilities().max_inline;
+    for (sends, sge) in [(16384, 2), (256, 8), (16384, 8)] {
+        let mut pair =
+            Pair::with(devices.clone(), |it| (it.tx_queue_len, it.tx_min_sge) = (sends, sge));
+        assert_eq!(pair.a.iface.capabilities().max_inline, max_inline);
+        pair.transfer();
+        pair.finish();
+    }
+}

@@ -1,15 +1,13 @@
 //! Opening a device, and failing to.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
-use std::{fmt, io};
+use std::io;
 
-use tracing::{Level, Metadata, span};
 use uct_ib_ud::{Iface, LinkChoice};
 use ud_tests::softverbs::{DeviceSpec, Fabric, Kind};
 use ud_tests::station::{Station, on_device, roce};
 
-use crate::{assert_mentions, infiniband_pair, refusal};
+use crate::{assert_mentions, infiniband_pair, refusal, warnings};
 
 #[test]
 fn each_set_up_call_that_fails_gives_one_error_and_leaks_nothing() {
@@ -51,35 +49,9 @@ fn too_little_memlock_is_refused_with_the_bytes_needed_and_allowed() {
     fabric.assert_clean();
 }
 
-/// Collects the text of warnings.
-#[derive(Default)]
-struct Warnings(Mutex<String>);
-
-impl tracing::Subscriber for Warnings {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == Level::WARN
-    }
-
-    fn event(&self, event: &tracing::Event<'_>) {
-        event.record(&mut |_: &tracing::field::Field, value: &dyn fmt::Debug| {
-            *self.0.lock().unwrap() += &format!("{value:?}\n");
-        });
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn a_queue_beyond_the_memlock_limit_is_cut_short_and_leaves_room() {
-    let warnings = Arc::new(Warnings::default());
-    tracing::subscriber::set_global_default(warnings.clone()).unwrap();
+    warnings::collect();
     let fabric = Fabric::new(infiniband_pair().map(|it| DeviceSpec { memlock: 8 << 20, ..it }));
     let [mut a, mut b] = ["a", "b"].map(|device| {
         let mut settings = on_device(&fabric, device);
@@ -88,7 +60,7 @@ fn a_queue_beyond_the_memlock_limit_is_cut_short_and_leaves_room() {
     });
     let ep = a.connect(&mut b);
     (0..10).for_each(|_| a.transfer(ep, &mut b));
-    assert_mentions(&warnings.0.lock().unwrap(), &["a:1", "receive queue", "memlock"]);
+    assert_mentions(&warnings::text(), &["a:1", "receive queue", "memlock"]);
     assert!((512..2048).contains(&b.iface.tx().usage().receive_buffers));
 
     drop(a.iface.tx().alloc(1 << 20).unwrap());

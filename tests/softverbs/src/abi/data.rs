@@ -1,10 +1,10 @@
 //! Posting, polling and completion events.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::ptr::with_exposed_provenance;
+use std::ptr::{null_mut, with_exposed_provenance};
 use std::slice;
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 
 use super::sys::*;
 use super::{code, host, id, minus_one, pointer};
@@ -83,6 +83,14 @@ unsafe extern "C" fn post_send(
             result = post_one_send(fabric, id(qp), &*wr).inspect_err(|_| *bad = wr);
             wr = (*wr).next;
         }
+    }
+    if result.is_ok()
+        && let Ok(device) = fabric.device_of(id(qp), Kind::Qp)
+        && fabric.devices[device].faults.fail_doorbell.fires()
+    {
+        // SAFETY: by the contract, `bad` is writable.
+        unsafe { bad.write(null_mut()) };
+        return code(Err(Errno::ACCESS));
     }
     fabric.ring_doorbell(id(qp));
     code(result)

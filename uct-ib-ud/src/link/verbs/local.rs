@@ -1,5 +1,6 @@
 //! Our own place on the fabric, and the way from it to a peer's address.
 
+use std::io;
 use std::net::Ipv6Addr;
 
 use uct_core::Error;
@@ -24,6 +25,8 @@ pub struct Local {
     pub name: String,
     pub port: Port,
     pub gid: Gid,
+    /// If not, the GID's old index may be another address's by now.
+    has_gid: bool,
     pub pkey: Pkey,
     pub pkey_index: u16,
     service_level: u8,
@@ -79,6 +82,7 @@ impl Local {
             name,
             port,
             gid,
+            has_gid: true,
             pkey,
             pkey_index,
             service_level,
@@ -89,8 +93,9 @@ impl Local {
     /// Follows our GID and P_Key to wherever they now lie in the port's tables. Peers know us
     /// by their values, so one that has gone is not replaced, and may yet return.
     pub fn update(&mut self, port: Port) {
-        let same = |gid: &&Gid| (gid.address, gid.kind) == (self.gid.address, self.gid.kind);
-        self.gid = *port.gids.iter().find(same).unwrap_or(&self.gid);
+        let same = |gid: &Gid| (gid.address, gid.kind) == (self.gid.address, self.gid.kind);
+        let found = port.usable_gids().find(same);
+        (self.gid, self.has_gid) = (found.unwrap_or(self.gid), found.is_some());
         if let Ok((index, _)) = port.choose_pkey(Some(self.pkey.0)) {
             self.pkey_index = index;
         }
@@ -204,7 +209,7 @@ impl Local {
     }
 
     /// The error for an address handle that could not be made.
-    pub fn unresolved(&self, to: Destination, cause: &std::io::Error) -> Error {
+    pub fn unresolved(&self, to: Destination, cause: &io::Error) -> Error {
         let (name, own) = (&self.name, self.gid);
         let peer = match to.gid {
             Some(gid) => gid.to_canonical().to_string(),
@@ -213,7 +218,11 @@ impl Local {
         Error::Unreachable(format!("ibv_create_ah failed on {name} from {own} to {peer}: {cause}"))
     }
 
-    pub fn handle_attributes(&self, to: Destination) -> sys::ibv_ah_attr {
+    pub fn handle_attributes(&self, to: Destination) -> io::Result<sys::ibv_ah_attr> {
+        if to.gid.is_some() && !self.has_gid {
+            let why = "the port no longer has that GID: restore it, or open a new iface";
+            return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, why));
+        }
         let flow = u32::from(to.lid & !ROCE_SOURCE_PORTS);
         let grh = to.gid.map(|gid| sys::ibv_global_route {
             dgid: sys::ibv_gid { raw: gid.octets() },
@@ -223,7 +232,7 @@ impl Local {
             hop_limit: self.hop_limit,
             traffic_class: self.traffic_class,
         });
-        sys::ibv_ah_attr {
+        Ok(sys::ibv_ah_attr {
             is_global: grh.is_some().into(),
             grh: grh.unwrap_or_default(),
             dlid: to.lid,
@@ -231,7 +240,7 @@ impl Local {
             src_path_bits: to.source_path_bits,
             static_rate: 0,
             port_num: self.port.number,
-        }
+        })
     }
 
     fn subnet(&self) -> u64 {
@@ -273,6 +282,7 @@ mod tests {
         from.handle_attributes(
             from.way_to(to.address(), PathIndex(path), false).unwrap().destination,
         )
+        .unwrap()
     }
 
     fn refusal(from: &Local, to: &Local) -> String {

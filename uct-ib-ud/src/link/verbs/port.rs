@@ -114,10 +114,15 @@ impl Port {
         }
     }
 
+    /// The GIDs that an address handle can name.
+    pub(super) fn usable_gids(&self) -> impl Iterator<Item = Gid> {
+        self.gids.iter().copied().filter(|gid| gid.index <= MAX_GID_INDEX)
+    }
+
     /// The GID at `wanted`, or else the best: RoCE v2 before v1, then routable before
     /// link-local, then IPv4 before IPv6, then the lowest index.
     pub(super) fn choose_gid(&self, wanted: Option<u32>) -> Result<Gid, String> {
-        let mut usable = self.gids.iter().copied().filter(|gid| gid.index <= MAX_GID_INDEX);
+        let mut usable = self.usable_gids();
         let Some(index) = wanted else {
             let rank =
                 |gid: &Gid| (gid.kind != GidKind::RoceV2, gid.is_link_local(), !gid.is_ipv4());

@@ -65,8 +65,7 @@ impl VerbsLink {
             Err(error) => {
                 tracing::error!(%error, "cannot restart the queue pair");
                 // If the device has said why, that is the better report.
-                self.device.dispatch_events();
-                let device_died = self.device.is_dead();
+                let device_died = self.device.has_died();
                 let event =
                     if device_died { DeviceEvent::DeviceFatal } else { DeviceEvent::QpError };
                 self.stop();

@@ -1,10 +1,10 @@
 //! Makes address handles on other threads, since on RoCE each may block for a second.
 
 use std::collections::VecDeque;
-use std::mem;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
+use std::{io, mem};
 
 use ucs_util::spawn_without_signals;
 
@@ -46,7 +46,11 @@ impl Resolver {
     }
 
     /// The answer comes as one [`Mail::Resolved`].
-    pub fn request(&self, destination: Destination, attributes: ibv_ah_attr) {
+    pub fn request(&self, destination: Destination, attributes: io::Result<ibv_ah_attr>) {
+        let attributes = match attributes {
+            Ok(attributes) => attributes,
+            Err(cause) => return self.0.answer(Mail::Resolved(destination, Err(cause))),
+        };
         let mut work = self.0.work();
         if work.serving < MAX_THREADS {
             work.threads.retain(|thread| !thread.is_finished());

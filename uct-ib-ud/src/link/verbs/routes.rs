@@ -98,7 +98,9 @@ impl Routes {
         let handle = if is_roce || self.groups.contains_key(&destination) {
             None
         } else {
-            let made = self.device.address_handle(local.handle_attributes(destination));
+            let made = local
+                .handle_attributes(destination)
+                .and_then(|attributes| self.device.address_handle(attributes));
             Some(Arc::new(made.map_err(|cause| local.unresolved(destination, &cause))?))
         };
         let group = self.groups.entry(destination).or_insert_with(|| Group {

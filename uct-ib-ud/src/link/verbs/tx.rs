@@ -7,7 +7,7 @@ use std::{hint, ptr};
 
 use ucs_util::{Memory, MemoryError, Registrar};
 
-use super::api::{QKEY, QueueLimits, QueuePair};
+use super::api::{PostError, QKEY, QueueLimits, QueuePair};
 use super::routes::Target;
 use super::sys::{self, ibv_send_flags};
 use crate::link::{MAX_HEADER, Outgoing, Ticket};
@@ -169,10 +169,14 @@ impl Sender {
         request.work.send_flags = INLINE | (u32::from(datagram.solicited) * SOLICITED);
         self.posted += 1;
         // SAFETY: the header is copied during the call, and `Routes` keeps the handle.
-        if unsafe { qp.post_send(&raw mut request.work) }.is_err() {
+        if let Err(error) = unsafe { qp.post_send(&raw mut request.work) } {
             hint::cold_path();
-            self.posted -= 1;
-            self.lost += 1;
+            match error {
+                PostError::Refused(_) => {
+                    (self.posted, self.lost) = (self.posted - 1, self.lost + 1)
+                }
+                PostError::Unknown => (self.health, self.quiet_until) = (Health::Stuck, 0),
+            }
         }
         true
     }
@@ -257,9 +261,13 @@ impl Sender {
                 (*last).send_flags |= SIGNALED;
                 signalled_until = self.posted + count as u64;
             }
-            if let Err(refused) = qp.post_send(first.cast()) {
-                let accepted = refused.cast::<Request>().offset_from_unsigned(first);
-                return self.refused(qp, targets, batch, accepted);
+            match qp.post_send(first.cast()) {
+                Ok(()) => {}
+                Err(PostError::Refused(request)) => {
+                    let accepted = request.as_ptr().cast::<Request>().offset_from_unsigned(first);
+                    return self.refused(qp, targets, batch, accepted);
+                }
+                Err(PostError::Unknown) => self.health = Health::Stuck,
             }
         }
         self.posted += count as u64;

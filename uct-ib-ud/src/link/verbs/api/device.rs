@@ -74,7 +74,7 @@ impl ListedDevice<'_> {
         let shared = devices.iter().filter_map(Weak::upgrade).find(|device| {
             device.name == self.name
                 && ptr::fn_addr_eq(device.library.ibv_open_device, library.ibv_open_device)
-                && !device.is_dead()
+                && !device.has_died()
         });
         if let Some(device) = shared {
             return Ok(device);
@@ -159,7 +159,9 @@ impl Device {
         &self.name
     }
 
-    pub fn is_dead(&self) -> bool {
+    /// Looks at the waiting events first, since a device that only memory keeps open has no reader.
+    pub fn has_died(&self) -> bool {
+        self.dispatch_events();
         self.dead.load(Relaxed)
     }
 

@@ -13,7 +13,7 @@ use std::{io, process};
 pub use device::{AddressHandle, AsyncEvent, Device, DeviceList, Subject};
 pub use memory::Domain;
 pub use os::memlock_limit;
-pub use queues::{QKEY, QueueLimits, QueuePair};
+pub use queues::{PostError, QKEY, QueueLimits, QueuePair};
 
 /// A verbs object that is destroyed when dropped, except in a forked child.
 struct Owned<T> {

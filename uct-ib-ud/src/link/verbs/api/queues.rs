@@ -1,7 +1,9 @@
 //! A UD queue pair with its two completion queues and their channel.
 
 use std::ffi::c_int;
+use std::iter::successors;
 use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
@@ -16,6 +18,11 @@ use crate::wire::address::Qpn;
 /// UCX's Q_Key. A queue pair drops datagrams that carry any other.
 pub const QKEY: u32 = 0x1ee7_a330;
 
+/// A send is a header and a payload.
+const USED_SGE: u32 = 2;
+/// A device that refuses a send queue this short has another reason.
+const SURE_SENDS: u32 = 256;
+
 type Post<Request> =
     unsafe extern "C" fn(*mut sys::ibv_qp, *mut Request, *mut *mut Request) -> c_int;
 
@@ -26,6 +33,30 @@ pub struct QueueLimits {
     pub receives: u32,
     pub sge: u32,
     pub inline: u32,
+}
+
+impl QueueLimits {
+    /// These limits, and then ever smaller ones. No query tells how much inline data a device
+    /// takes, and the queue length and entries that it reports may be too many for UD.
+    fn descending(self) -> impl Iterator<Item = Self> {
+        let halves = |from: u32, floor: u32, last: Option<u32>| {
+            let next = move |&size: &u32| if size > floor { Some(size / 2) } else { None };
+            successors(Some(from), next).chain(last.filter(|&last| last < from))
+        };
+        let modest = Self { sge: self.sge.min(USED_SGE), ..self };
+        let smaller = halves(self.sends, SURE_SENDS, None).flat_map(move |sends| {
+            halves(self.inline, 32, Some(0)).map(move |inline| Self { sends, inline, ..modest })
+        });
+        (self.sge > USED_SGE).then_some(self).into_iter().chain(smaller)
+    }
+}
+
+/// Why a device did not take a whole chain of sends.
+pub enum PostError {
+    /// It took those before this one.
+    Refused(NonNull<sys::ibv_send_wr>),
+    /// It may hold any of them. Soft-RoCE queues them all, and then makes a call that can fail.
+    Unknown,
 }
 
 pub struct CompletionQueue {
@@ -117,26 +148,22 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    /// Makes a queue pair, with less inline data than `wanted` if the device refuses that much.
-    pub fn new(device: &Arc<Device>, mut wanted: QueueLimits) -> Result<Self, Error> {
+    /// Makes a queue pair, with less than `wanted` if the device refuses that much.
+    pub fn new(device: &Arc<Device>, wanted: QueueLimits) -> Result<Self, Error> {
         let post_send = required(device, "ibv_post_send", operations(device).post_send)?;
         let post_recv = required(device, "ibv_post_recv", operations(device).post_recv)?;
         let channel = Channel::new(device)?;
         // After an error even unsignalled sends complete, so each needs a place.
         let send_cq = CompletionQueue::new(device, wanted.sends, channel.as_ref())?;
         let recv_cq = CompletionQueue::new(device, wanted.receives, channel.as_ref())?;
-        let (raw, granted) = loop {
-            match create(device, &send_cq, &recv_cq, wanted) {
-                Ok(made) => break made,
-                // No query tells how much inline data a device takes.
-                Err(cause) if wanted.inline > 0 && cause.raw_os_error() == Some(libc::EINVAL) => {
-                    wanted.inline = if wanted.inline > 32 { wanted.inline / 2 } else { 0 };
-                }
-                Err(cause) => return Err(queue_failed(device, "ibv_create_qp", cause)),
+        let mut made = Err(io::ErrorKind::InvalidInput.into());
+        for limits in wanted.descending() {
+            made = create(device, &send_cq, &recv_cq, limits);
+            if !made.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EINVAL)) {
+                break;
             }
-        };
-        let limits =
-            QueueLimits { sge: granted.max_send_sge, inline: granted.max_inline_data, ..wanted };
+        }
+        let (raw, limits) = made.map_err(|cause| queue_failed(device, "ibv_create_qp", cause))?;
         Ok(Self { raw, send_cq, recv_cq, channel, post_send, post_recv, limits })
     }
 
@@ -194,18 +221,16 @@ impl QueuePair {
             .map_err(|cause| device.failed("ibv_modify_qp", cause))
     }
 
-    /// Posts a chain of sends, or returns the first that the device refused.
+    /// Posts a chain of sends.
     ///
     /// # Safety
     /// The chain must be valid. Its address handles, and any bytes that are not inline, must
     /// stay so until it completes or the queue pair is reset or dropped.
     #[inline]
-    pub unsafe fn post_send(
-        &self,
-        first: *mut sys::ibv_send_wr,
-    ) -> Result<(), *mut sys::ibv_send_wr> {
+    pub unsafe fn post_send(&self, first: *mut sys::ibv_send_wr) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
         unsafe { self.post(self.post_send, first) }
+            .map_err(|named| named.map_or(PostError::Unknown, PostError::Refused))
     }
 
     /// Posts a chain of receives, or returns the first that the device refused.
@@ -220,16 +245,17 @@ impl QueuePair {
     ) -> Result<(), *mut sys::ibv_recv_wr> {
         // SAFETY: the caller's promise.
         unsafe { self.post(self.post_recv, first) }
+            .map_err(|named| named.map_or(first, NonNull::as_ptr))
     }
 
+    /// The error is the request that the device named, if any.
     #[inline]
-    unsafe fn post<R>(&self, post: Post<R>, first: *mut R) -> Result<(), *mut R> {
-        let mut refused = first;
+    unsafe fn post<R>(&self, post: Post<R>, first: *mut R) -> Result<(), Option<NonNull<R>>> {
+        let mut refused = ptr::null_mut();
         // SAFETY: the queue pair is live, and the caller answers for the chain.
         match unsafe { post(self.raw.as_ptr(), first, &mut refused) } {
             0 => Ok(()),
-            // Some providers that post through the kernel clear the pointer first.
-            _ => Err(if refused.is_null() { first } else { refused }),
+            _ => Err(NonNull::new(refused)),
         }
     }
 
@@ -252,7 +278,7 @@ fn create(
     send_cq: &CompletionQueue,
     recv_cq: &CompletionQueue,
     wanted: QueueLimits,
-) -> io::Result<(Owned<sys::ibv_qp>, sys::ibv_qp_cap)> {
+) -> io::Result<(Owned<sys::ibv_qp>, QueueLimits)> {
     let mut attributes = sys::ibv_qp_init_attr {
         send_cq: send_cq.raw.as_ptr(),
         recv_cq: recv_cq.raw.as_ptr(),
@@ -271,7 +297,8 @@ fn create(
         let create = || (device.library.ibv_create_qp)(device.pd.as_ptr(), &mut attributes);
         Owned::new(create, device.library.ibv_destroy_qp, device)
     }?;
-    Ok((raw, attributes.cap))
+    let granted = attributes.cap;
+    Ok((raw, QueueLimits { sge: granted.max_send_sge, inline: granted.max_inline_data, ..wanted }))
 }
 
 fn operations(device: &Device) -> &sys::ibv_context_ops {
