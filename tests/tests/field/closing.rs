@@ -34,6 +34,17 @@ fn close_ends_by_its_deadline_and_says_whether_delivery_was_confirmed() {
 }
 
 #[test]
+fn close_ends_by_its_deadline_though_the_whole_peer_stands_still() {
+    let (mut cluster, a, b, ep) = pair();
+    cluster.run_for(MS);
+    cluster.stall(b, 10 * SECOND);
+    cluster.tx(a).am_short(ep, NOTE, b"last words").unwrap();
+    cluster.tx(a).close(ep, SECOND, Token(0)).unwrap();
+    cluster.run_until(SECOND + MS, |cluster| !cluster.app(a).done.is_empty());
+    assert_eq!(results(&mut cluster, a), [Err(Failure::Deadline)]);
+}
+
+#[test]
 fn sends_to_a_closed_endpoint_fail_promptly_and_never_succeed() {
     for is_farewell_lost in [false, true] {
         let (mut cluster, a, b, ep) = pair();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use uct_ib_ud::Settings;
-use ud_tests::cluster::{Cluster, MS, SECOND, US};
+use ud_tests::cluster::{Cluster, ENDLESS, MS, SECOND, US};
 
 use crate::{TIMEOUT, pair, settings};
 
@@ -29,6 +29,23 @@ fn all_to_all_exchanges_have_no_cliff() {
         println!("all to all among {ranks}: {:.1}% of each link", 100.0 * share);
         assert!(share >= 0.5);
     }
+}
+
+#[test]
+fn no_pair_starves_in_a_lasting_all_to_all_exchange() {
+    let mut cluster = Cluster::default();
+    let nodes: Vec<_> = (0..16).map(|_| cluster.add()).collect();
+    for &from in &nodes {
+        for &to in nodes.iter().filter(|&&to| to != from) {
+            let ep = cluster.start_connect(from, to);
+            cluster.send(from, ep, ENDLESS, 64 << 10);
+        }
+    }
+    cluster.run_for(2 * MS);
+    let counts = nodes.iter().flat_map(|&node| cluster.app(node).received.clone().into_values());
+    let counts: Vec<_> = counts.collect();
+    let (fewest, mean) = (counts.iter().min().unwrap(), counts.iter().sum::<u64>() / 240);
+    assert!(counts.len() == 240 && mean >= 12 && 3 * fewest >= mean, "{counts:?}");
 }
 
 #[test]

@@ -37,6 +37,27 @@ fn one_silent_peer_of_a_hundred_fails_alone() {
 }
 
 #[test]
+fn a_program_that_handles_no_errors_outlives_a_silent_peer() {
+    let mut cluster = Cluster::default();
+    let hub = cluster.add();
+    let peers: Vec<_> = (0..100).map(|_| cluster.add()).collect();
+    let eps: Vec<_> = peers.iter().map(|&peer| cluster.connect(hub, peer)).collect();
+    // From now on, only the progress calls below have a handler.
+    cluster.app(hub).is_away = true;
+    cluster.kill(peers[0]);
+    let mut outcome = Ok(());
+    for round in 1..=40 {
+        outcome = cluster.tx(hub).am_short(eps[0], NOTE, b"anyone?");
+        eps[1..].iter().for_each(|&ep| cluster.tx(hub).am_short(ep, NOTE, b"news").unwrap());
+        cluster.run_for(SECOND);
+        while cluster.iface(hub).progress(&mut ()) > 0 {}
+        assert!(peers[1..].iter().all(|&peer| cluster.app(peer).notes.len() == round));
+    }
+    assert_eq!(outcome, Err(SendError::Failed(Failure::Timeout)));
+    assert!(cluster.app(hub).failed.is_empty());
+}
+
+#[test]
 fn our_own_pause_is_not_held_against_the_peer() {
     let (mut cluster, a, b, ep) = pair();
     cluster.network.partition(&[b]);

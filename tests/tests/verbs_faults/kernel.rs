@@ -193,6 +193,7 @@ fn a_network_device_that_goes_down_and_up_loses_nothing() {
 
 #[test]
 fn an_address_that_returns_at_another_gid_index_loses_nothing() {
+    warnings::collect();
     let ends = End::pair(2);
     for end in ends {
         let (net, address) = (end.net(), end.ip());
@@ -206,6 +207,9 @@ fn an_address_that_returns_at_another_gid_index_loses_nothing() {
         let events = &if end.host == 1 { transfer.a } else { transfer.b }.log.device;
         assert!(events.contains(&DeviceEvent::GidChanged), "{events:?}");
     }
+    // Each send from a GID that has gone stops the whole queue pair.
+    let restart = format!("restarted the queue pair \"{}:1\"", ends[0].device());
+    assert_mentions(&warnings::text(), &[&restart]);
 }
 
 #[test]
@@ -221,27 +225,6 @@ fn an_address_that_is_replaced_fails_its_endpoints_and_is_named() {
     a.run(&mut stranger, |a, _| a.log.failed.len() == 2);
     assert_eq!((a.log.failed[1].ep, a.log.failed[1].cause), (ep, Failure::Unreachable));
     assert_mentions(&a.log.failed[1].to_string(), &[&end.device(), &address, "no longer has"]);
-}
-
-/// Each send without a route stops the whole queue pair.
-#[test]
-fn a_peer_that_loses_its_route_leaves_the_others_alone() {
-    warnings::collect();
-    let ends @ [near, far] = End::pair(6);
-    let rule = format!("pref 40 to {}", far.ip());
-    let cut = [
-        format!("addr del {}/24 dev {}", far.ip(), far.net()),
-        format!("rule add {rule} prohibit"),
-    ];
-    let mut transfer = Transfer::across(ends, Settings::default().timeout, || ip(&cut));
-    transfer.stall();
-    let mut neighbour = near.open(Settings::default().timeout);
-    let ep = transfer.a.connect(&mut neighbour);
-    (0..3).for_each(|_| transfer.a.transfer(ep, &mut neighbour));
-    let restart = format!("restarted the queue pair \"{}:1\"", near.device());
-    assert_mentions(&warnings::text(), &[&restart]);
-    ip(&[&[format!("rule del {rule}")][..], &far.addressing()].concat());
-    transfer.succeed();
 }
 
 #[test]
@@ -287,7 +270,7 @@ fn a_deleted_device_serves_its_iface_to_the_end_and_can_be_added_again() {
 
 #[test]
 fn a_deleted_network_device_fails_its_endpoints_and_is_released() {
-    let ends @ [end, _] = End::pair(7);
+    let ends @ [end, _] = End::pair(6);
     let mut deletion = None;
     let mut transfer = Transfer::across(ends, SHORT_TIMEOUT, || {
         deletion = Some(start(&format!("ip link delete {}", end.net())));
