@@ -171,11 +171,11 @@ fn kept_messages_stop_the_senders_until_some_are_dropped() {
 
 #[test]
 fn a_small_receive_pool_only_slows_the_senders() {
-    let mut fan = Fan::new(8, |it| it.rx_max_bufs = 16);
+    let mut fan = Fan::new(8, |it| (it.rx_max_bufs, it.tx_max_bufs) = (16, 16));
     fan.cluster.network.set_impairments(Impairments { loss: 0.02, ..Default::default() });
     fan.cluster.app(fan.receiver).keeps = true;
     fan.send(500, 4000);
-    assert!(fan.peak_until(4000, |usage| usage.pool_bytes) <= 16 * 4096);
+    assert!(fan.peak_until(4000, |usage| usage.pool_bytes) <= 2 * 16 * 4096);
 }
 
 #[test]

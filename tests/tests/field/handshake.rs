@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use uct_ib_ud::Settings;
 use uct_ib_ud::sim::Verdict;
-use ud_tests::cluster::{Cluster, MS, US};
+use uct_ib_ud::{Failure, Flush, Settings};
+use ud_tests::cluster::{Cluster, MS, SECOND, US};
 
-use crate::{by_number, note, notes};
+use crate::{by_number, note, notes, pair, settings};
 
 #[test]
 fn a_connect_that_meets_the_peers_request_makes_none_of_its_own() {
@@ -55,4 +55,29 @@ fn a_replayed_request_does_not_take_a_live_connections_number() {
     note(&mut cluster, server, adopted, b"paired");
     cluster.run_for(MS);
     assert_eq!(cluster.app(client).notes, [(ep, b"paired".to_vec())]);
+}
+
+#[test]
+fn a_burst_of_connects_stays_idle_until_its_turn_and_lets_traffic_pass() {
+    let (mut cluster, a, b, ep) = pair();
+    (0..100_000).for_each(|_| _ = cluster.start_connect(a, b));
+    assert!(cluster.usage(a).active_eps < 100);
+    assert_eq!(cluster.tx(a).flush_all(), Flush::InProgress);
+    note(&mut cluster, a, ep, b"established");
+    cluster.run_until(100 * US, |cluster| !cluster.app(b).notes.is_empty());
+    cluster.run_until(SECOND, |cluster| cluster.app(a).connected == 100_001);
+}
+
+#[test]
+fn a_burst_of_connects_to_nobody_fails_without_each_taking_its_turn() {
+    let mut cluster = Cluster::default();
+    let a = cluster.add_with(&settings(|it| it.timeout = SECOND / 10));
+    let nobody = cluster.add_vacant();
+    (0..10_000).for_each(|_| _ = cluster.start_connect(a, nobody));
+    cluster.run_for(SECOND / 8);
+    let failed = &cluster.app(a).failed;
+    assert!(failed.len() > 9000 && failed.iter().all(|error| error.cause == Failure::Timeout));
+    // Those that have made a request have a timeout of their own.
+    cluster.run_for(SECOND / 8);
+    assert_eq!(cluster.app(a).failed.len(), 10_000);
 }

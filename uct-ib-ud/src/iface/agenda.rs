@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use ucs_util::{Arbiter, Time, TimerWheel};
 
 use super::event::{Ep, Token};
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use crate::wire::number::EpId;
 
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +74,13 @@ impl Agenda {
             pending: Arbiter::new(),
             pending_turn: None,
             quantum: 0,
+        }
+    }
+
+    #[inline]
+    pub fn schedule_peer(&mut self, id: PeerId, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.is_scheduled, true) {
+            self.peers.push_back(id);
         }
     }
 }

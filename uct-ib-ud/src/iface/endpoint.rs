@@ -190,6 +190,11 @@ impl EpCore {
             }
     }
 
+    /// Whether it ended with a connect request sent and not answered.
+    pub fn has_abandoned_request(&self) -> bool {
+        matches!(self.state, State::Ended(_)) && !self.has_remote() && self.marks.has(Marks::KNOWN)
+    }
+
     #[inline]
     pub fn has_remote(&self) -> bool {
         self.remote_id != EpId::NONE

@@ -28,8 +28,7 @@ const CONTROL_RESERVE: usize = 16;
 pub(super) struct Outbox {
     pub link: Box<dyn Link>,
     pub pool: Pool,
-    /// For a transfer that its peer has begun to take in. Datagrams that wait for reassembly
-    /// space may hold every other buffer, and only the end of that transfer frees the space.
+    /// Datagrams that wait for reassembly space, or for replies, may hold every other buffer.
     pub last_resort: Option<Skb>,
     staged: Box<[Outgoing]>,
     count: usize,
@@ -48,12 +47,12 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(link: Box<dyn Link>, pool: Pool) -> Self {
+    pub fn new(link: Box<dyn Link>, mut pool: Pool) -> Self {
         let batch = link.info().batch.max(1);
         Self {
             link,
+            last_resort: pool.get(),
             pool,
-            last_resort: None,
             staged: vec![Outgoing::EMPTY; batch + CONTROL_RESERVE].into(),
             count: 0,
             refused: 0,
@@ -249,8 +248,9 @@ impl Outbox {
         self.is_within_share(peer).then(|| self.pool.get())?.inspect(|_| peer.buffers += 1)
     }
 
+    /// Like [`take_for`](Self::take_for), beyond the share and if need be beyond the pool.
     pub fn take_last_resort(&mut self, peer: &mut Peer) -> Option<Skb> {
-        self.last_resort.take().inspect(|_| peer.buffers += 1)
+        self.pool.get().or_else(|| self.last_resort.take()).inspect(|_| peer.buffers += 1)
     }
 
     /// Frees a body that will not be sent to `peer` again.

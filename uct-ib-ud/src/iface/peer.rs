@@ -44,14 +44,22 @@ pub(super) enum RouteState {
     Ready,
 }
 
+/// What has a turn at a peer.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Waiter {
+    Ep(EpId),
+    /// All the connects that have yet to make a request.
+    Backlog,
+}
+
 #[derive(Debug)]
 pub(super) struct Peer {
     pub congestion: Congestion,
     pub rtt: Rtt,
     pub tolerance: Tolerance,
     pub route: RouteState,
-    /// Endpoints that wait for the congestion window, or for the route, in turn.
-    pub waiting: VecDeque<EpId>,
+    /// These wait for the congestion window, or for the route, in turn.
+    pub waiting: VecDeque<Waiter>,
     pub is_scheduled: bool,
     pub next_sample: Time,
     /// The longest datagram that the path is known to carry.

@@ -148,6 +148,11 @@ impl Record {
         )
     }
 
+    /// Whether a receiver that is short of memory may put it off.
+    pub fn may_be_refused(&self) -> bool {
+        self.is_answered() || matches!(self, Self::Run { .. } | Self::Message { .. })
+    }
+
     #[inline]
     pub fn accesses_memory(&self) -> bool {
         matches!(self, Self::Put { .. } | Self::Atomic { .. } | Self::Get { .. })

@@ -48,8 +48,8 @@ impl Conn<'_> {
 
     fn first_wait(&self) -> Duration {
         let timing = &self.common.params.timing;
-        // One round trip that spanned an outage must not put off probes beyond the timeout.
-        let probe_wait = self.peer.rtt.probe_wait(timing).min(timing.timeout / 8);
+        // One round trip that spanned an outage must leave time for many probes within the timeout.
+        let probe_wait = self.peer.rtt.probe_wait(timing).min(timing.timeout / 16);
         if self.is_shaking_hands() {
             (2 * probe_wait).max(LEAST_HANDSHAKE_WAIT).min(probe_wait.max(timing.tick))
         } else if self.active.window.is_empty() && self.ep.credit != Credit::BUSY {

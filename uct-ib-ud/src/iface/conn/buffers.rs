@@ -27,14 +27,17 @@ impl Conn<'_> {
         Blocked
     }
 
-    /// For what the peer never refuses: a greeting, or the rest of a transfer that it has accepted.
-    pub(super) fn take_last_resort(&mut self) -> bool {
+    /// For what the peer never refuses, such as a reply or the rest of a transfer that it has
+    /// accepted. What holds the other buffers may be waiting for just that. True if it took one.
+    pub(super) fn take_last_resort(&mut self) -> Result<bool, Blocked> {
         let is_starved = self.active.window.is_empty()
             && !self.active.packer.is_open()
             && !self.active.packer.has_buffer()
             && !self.may_take_buffer();
-        let skb = is_starved.then(|| self.common.outbox.take_last_resort(self.peer)).flatten();
-        let capacity = self.capacity();
-        skb.map(|skb| self.active.packer.start(Some(skb), capacity)).is_some()
+        if is_starved {
+            let skb = self.common.outbox.take_last_resort(self.peer).ok_or_else(|| self.stall())?;
+            self.active.packer.start(Some(skb), self.capacity());
+        }
+        Ok(is_starved)
     }
 }

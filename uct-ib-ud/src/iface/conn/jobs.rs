@@ -170,12 +170,7 @@ impl Conn<'_> {
                     // What fits in one datagram is not split, so that it is delivered in place.
                     let is_whole = sent == 0 && most == left;
                     let wanted = head + if is_whole { left } else { most.min(LEAST_PIECE) };
-                    let is_greeting = matches!(
-                        record,
-                        Record::Request { .. } | Record::Accept { .. } | Record::Reject { .. }
-                    );
-                    let is_last_resort =
-                        (transfer.sent.is_some() || is_greeting) && self.take_last_resort();
+                    let is_last_resort = !record.may_be_refused() && self.take_last_resort()?;
                     // Enough for a denial too, should the content be revoked.
                     self.make_room(wanted.max(Record::Reply(Ok(0)).head_len()))?;
                     let len = left.min(self.active.packer.room() - head);

@@ -81,8 +81,8 @@ impl Conn<'_> {
         let count = count.min(self.active.status.charged);
         self.active.status.charged -= count;
         self.peer.congestion.release(count);
-        if !self.peer.waiting.is_empty() && !std::mem::replace(&mut self.peer.is_scheduled, true) {
-            self.common.agenda.peers.push_back(self.ep.peer);
+        if !self.peer.waiting.is_empty() {
+            self.common.agenda.schedule_peer(self.ep.peer, self.peer);
         }
     }
 

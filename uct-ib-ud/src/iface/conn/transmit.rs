@@ -4,7 +4,7 @@ use super::{Blocked, Conn};
 use crate::iface::active::{AckOwed, Alarm, Timed};
 use crate::iface::endpoint::{Marks, State};
 use crate::iface::packer::Body;
-use crate::iface::peer::RouteState;
+use crate::iface::peer::{RouteState, Waiter};
 use crate::wire::extended::{self, Flags};
 use crate::wire::handshake::{Crep, Creq};
 use crate::wire::number::{Credit, EpId, Psn, Seq, Tag};
@@ -32,6 +32,14 @@ impl Conn<'_> {
         if outcome.is_ok() && self.ep.marks.has(Marks::HAS_PENDING) && self.is_writable() {
             self.common.agenda.pending.schedule(self.ep.handle);
         }
+    }
+
+    /// Starts the handshake, or starts it again.
+    pub fn request(&mut self) {
+        self.active.status.handshake_due = true;
+        self.active.status.watchdog.on_progress();
+        self.want_alarm();
+        self.pump(true);
     }
 
     fn send_all(&mut self, release: bool) -> Result<(), Blocked> {
@@ -101,7 +109,7 @@ impl Conn<'_> {
     #[cold]
     fn wait_at_peer(&mut self) -> Blocked {
         if !std::mem::replace(&mut self.active.status.listed.at_peer, true) {
-            self.peer.waiting.push_back(self.id);
+            self.peer.waiting.push_back(Waiter::Ep(self.id));
         }
         self.active.status.is_blocked = true;
         Blocked

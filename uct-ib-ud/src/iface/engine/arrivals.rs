@@ -1,11 +1,12 @@
 //! Finds the endpoint that a datagram is for, and checks that it is really meant.
 
 use ucs_util::Skb;
+use uct_core::Failure;
 
 use super::Engine;
 use crate::iface::active::AckOwed;
 use crate::iface::conn::Datagram;
-use crate::iface::endpoint::{EpCore, Marks, State};
+use crate::iface::endpoint::{EpCore, Marks, Owner, State};
 
 use crate::iface::event::Ep;
 use crate::iface::handler::Message;
@@ -216,6 +217,13 @@ impl Engine {
                 }
             }
             _ if !ep.is_stock() => drops.wrong_sender += 1,
+            // It answers the abandoned request whose id this endpoint took over. If the peer's was
+            // abandoned too, two endpoints that nobody owns would keep each other alive.
+            Some(_) if ep.owner == Owner::Peer && !ep.marks.has(Marks::CONFIRMED) => {
+                self.set_owner(id, Owner::Nobody);
+                self.fail(id, Failure::Cancelled);
+                self.on_stock_for_ended(header);
+            }
             _ if ep.state == State::Open => {
                 if !ep.marks.has(Marks::CONFIRMED) {
                     self.confirm(id);

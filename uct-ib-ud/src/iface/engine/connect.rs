@@ -73,30 +73,30 @@ impl Engine {
         if !conn_sn.is_for_service() {
             self.connections.assign((peer, conn_sn), id);
         }
-        self.ep(id).conn_sn = conn_sn;
-        self.start_requesting(id, true);
+        let ep = self.ep(id);
+        (ep.conn_sn, ep.state) = (conn_sn, State::Requesting);
+        if self.peers[peer].waiting.is_empty() {
+            self.request_now(id);
+        } else {
+            self.join_backlog(id);
+        }
     }
 
-    /// Unless `at_once`, the first request waits for the alarm.
-    fn start_requesting(&mut self, id: EpId, at_once: bool) {
-        let mut conn = self.conn(id);
-        (conn.ep.state, conn.ep.remote_id) = (State::Requesting, EpId::NONE);
-        if at_once {
-            conn.active.status.handshake_due = true;
-            conn.active.status.watchdog.on_progress();
-            conn.want_alarm();
-            conn.pump(true);
-            conn.common.outbox.ring();
-        }
+    fn request_now(&mut self, id: EpId) {
+        self.conn(id).request();
+        self.common.outbox.ring();
     }
 
     fn adopt(&mut self, id: EpId) -> EpId {
         self.set_owner(id, Owner::Application);
         self.leave_half_open(id);
         if self.ep(id).state == State::Answering {
+            let conn = self.conn(id);
+            (conn.ep.state, conn.ep.remote_id) = (State::Requesting, EpId::NONE);
             // A caller that has let a reply go unanswered may be a replay: ask who is there now.
-            let is_stale = self.conn(id).active.status.watchdog.probes() > 0;
-            self.start_requesting(id, is_stale);
+            if conn.active.status.watchdog.probes() > 0 {
+                self.request_now(id);
+            }
         } else {
             let ep = self.ep(id).handle;
             self.common.report(Event::Connected { ep, data: Buf::default() });

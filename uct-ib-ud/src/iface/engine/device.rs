@@ -58,8 +58,8 @@ impl Engine {
         if let Some(peer) =
             self.peers.get_mut(id).filter(|peer| peer.route == RouteState::Resolving)
         {
-            (peer.route, peer.is_scheduled) = (RouteState::Ready, true);
-            self.common.agenda.peers.push_back(id);
+            peer.route = RouteState::Ready;
+            self.common.agenda.schedule_peer(id, peer);
             self.resolving -= 1;
         }
     }
@@ -77,6 +77,7 @@ impl Engine {
     pub(super) fn close_route(&mut self, id: PeerId) {
         let state = std::mem::replace(&mut self.peers[id].route, RouteState::Closed);
         self.resolving -= usize::from(state == RouteState::Resolving);
+        self.backlogs.remove(&id);
         if state != RouteState::Closed {
             self.common.outbox.link.close_route(id.route());
         }

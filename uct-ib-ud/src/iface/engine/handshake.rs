@@ -26,14 +26,25 @@ impl Engine {
         };
         let number = (peer, request.conn_sn);
         let known = [self.connections.holder(number), self.connections.heir(number)];
-        if known.into_iter().flatten().any(|id| self.on_matching_request(id, request, offer)) {
+        let abandoned =
+            known[0].filter(|&id| offer.is_none() && self.ep(id).has_abandoned_request());
+        if let Some(id) = abandoned {
+            // UCX aborts if it is shown two ids for one connection, and may yet see that request.
+            // So the new endpoint takes over the id: the table hands out the one freed last.
+            if self.ep(id).owner != Owner::Nobody || !self.admits_requests() {
+                self.common.counters.drops.over_limit += 1;
+                return;
+            }
+            self.free(id);
+        } else if known.into_iter().flatten().any(|id| self.on_matching_request(id, request, offer))
+        {
             return;
         }
         let Some(id) = self.add_half_open(peer, Owner::Peer) else { return };
         self.ep(id).conn_sn = request.conn_sn;
         let Some(offer) = offer else {
             self.connections.assign(number, id);
-            return self.answer_stock(id, request.ep, 0);
+            return self.answer_stock(id, request.ep, abandoned.is_some().into());
         };
         if known[0].is_some_and(|holder| !matches!(self.ep(holder).state, State::Ended(_))) {
             self.connections.name_heir(number, id);
@@ -48,11 +59,14 @@ impl Engine {
         conn.schedule();
     }
 
+    fn admits_requests(&self) -> bool {
+        self.half_open < self.common.params.settings.max_half_open && !self.common.intake.is_full
+    }
+
     /// An endpoint that a peer's packet has asked for, if the limits allow one.
     pub(super) fn add_half_open(&mut self, peer: PeerId, owner: Owner) -> Option<EpId> {
-        let has_room = self.half_open < self.common.params.settings.max_half_open
-            && !self.common.intake.is_full;
-        let Some(id) = has_room.then(|| self.add_ep(owner, Dialect::Extended).ok()).flatten()
+        let Some(id) =
+            self.admits_requests().then(|| self.add_ep(owner, Dialect::Extended).ok()).flatten()
         else {
             self.common.counters.drops.over_limit += 1;
             return None;

@@ -1,6 +1,7 @@
 //! Everything that an iface's lock guards: the endpoint table, and the work that spans endpoints.
 
 mod arrivals;
+mod backlog;
 mod close;
 mod connect;
 mod device;
@@ -34,6 +35,7 @@ pub(super) struct Engine {
     eps: Slab<Endpoint>,
     peers: Peers,
     connections: Connections,
+    backlogs: backlog::Backlogs,
     active: Vec<EpId>,
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_blocks: Vec<Box<Active>>,
@@ -71,6 +73,7 @@ impl Engine {
             common,
             eps: Slab::new(),
             connections: Connections::default(),
+            backlogs: backlog::Backlogs::default(),
             active: Vec::new(),
             spare_blocks: Vec::new(),
             generations: 0,

@@ -161,8 +161,8 @@ impl Engine {
     }
 
     pub fn flush_all(&mut self) -> Flush {
-        let mut flush =
-            if self.common.outbox.has_completions() { Flush::InProgress } else { Flush::Done };
+        let is_waiting = self.common.outbox.has_completions() || !self.backlogs.is_empty();
+        let mut flush = if is_waiting { Flush::InProgress } else { Flush::Done };
         for index in 0..self.active.len() {
             let mut conn = self.conn(self.active[index]);
             let is_connecting =

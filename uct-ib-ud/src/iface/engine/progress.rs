@@ -11,7 +11,7 @@ use crate::iface::active::AckOwed;
 use crate::iface::common::Common;
 use crate::iface::event::Event;
 use crate::iface::inbox::{Delivery, Inbox};
-use crate::iface::peer::RouteState;
+use crate::iface::peer::{RouteState, Waiter};
 use crate::link::Arrivals;
 use crate::wire::number::EpId;
 
@@ -278,16 +278,23 @@ impl Engine {
                 }
                 next
             });
-            let Some(id) = next else {
+            let Some(waiter) = next else {
                 self.common.agenda.peers.pop_front();
                 continue;
             };
-            if let Some(mut conn) = self.active_conn(id).filter(|conn| conn.ep.peer == peer_id) {
-                conn.active.status.listed.at_peer = false;
-                conn.common.agenda.quantum = QUANTUM;
-                conn.serve();
-                conn.common.agenda.quantum = 0;
+            self.common.agenda.quantum = QUANTUM;
+            match waiter {
+                Waiter::Backlog => self.serve_backlog(peer_id),
+                Waiter::Ep(id) => {
+                    if let Some(mut conn) =
+                        self.active_conn(id).filter(|conn| conn.ep.peer == peer_id)
+                    {
+                        conn.active.status.listed.at_peer = false;
+                        conn.serve();
+                    }
+                }
             }
+            self.common.agenda.quantum = 0;
             self.common.agenda.peers.rotate_left(1);
         }
     }

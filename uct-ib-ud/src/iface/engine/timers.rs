@@ -125,8 +125,11 @@ impl Engine {
         // A live iface of ours answers every probe, whatever has become of the endpoint.
         let is_peer_dead =
             failure == Failure::Timeout && !ep.is_stock() && ep.marks.has(Marks::CONFIRMED);
-        let life = ep.remote_life;
+        let (life, was_requesting) = (ep.remote_life, ep.state == State::Requesting);
         self.fail(id, failure);
+        if was_requesting {
+            self.fail_backlog(peer);
+        }
         if failure == Failure::PathMtu {
             let peer = &mut self.peers[peer];
             (peer.mtu, peer.mtu_probes) = (peer.mtu.min(self.common.params.link.safe_mtu), 0);
