@@ -189,9 +189,12 @@ impl Engine {
                 return;
             }
         }
-        // An extended reply proves itself by its tag, from whichever address it comes.
-        let is_offer = reply.is_some_and(|reply| reply.offer.is_some()) && !ep.is_stock();
-        if !is_offer && !source.may_be(self.peers[ep.peer].source) {
+        // An extended reply proves itself by its tag, from whichever address it comes. At a stock
+        // endpoint it is left over from an earlier one with that id.
+        let is_offer = reply.is_some_and(|reply| reply.offer.is_some());
+        let is_meant =
+            if is_offer { !ep.is_stock() } else { source.may_be(self.peers[ep.peer].source) };
+        if !is_meant {
             drops.wrong_sender += 1;
             return;
         }
