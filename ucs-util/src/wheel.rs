@@ -89,6 +89,12 @@ impl<T> TimerWheel<T> {
         self.entries.is_empty()
     }
 
+    /// Returns what memory it can.
+    pub fn shrink_to_fit(&mut self) {
+        self.entries.shrink_to_fit();
+        self.reached.shrink_to_fit();
+    }
+
     fn pop_earliest(&mut self) -> Option<(Time, T)> {
         if self.reached.is_empty() {
             self.advance();

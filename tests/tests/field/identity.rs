@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use uct_ib_ud::Settings;
 use uct_ib_ud::sim::{NodeId, Verdict};
-use ud_tests::cluster::{Cluster, ENDLESS, MS, SECOND, US};
+use ud_tests::cluster::{App, Cluster, ENDLESS, MS, SECOND, US};
 
 use crate::{TIMEOUT, by_number, note, notes, pair, results};
 
@@ -58,11 +58,19 @@ fn packets_of_earlier_lives_deliver_nothing_and_complete_nothing() {
 
 #[test]
 fn endpoints_of_vanished_clients_are_reclaimed() {
+    // The second visit finds the first one's endpoint still there, and the third finds none.
+    let [fresh, once, again] = [&[][..], &[false, true], &[false, true, true]].map(memory_after);
+    println!("heap and pool bytes: {fresh:?} at first, then {once:?}, then {again:?}");
+    assert!(once == again && once[0] < fresh[0] + (1 << 20) && once[1] <= 1 << 20);
+}
+
+/// Has 10,000 clients visit a server and vanish, once for each of `rounds`, which says whether a
+/// pause follows. Returns the bytes of the server's heap and of its pools.
+fn memory_after(rounds: &[bool]) -> [usize; 2] {
     let mut cluster = Cluster::default();
     let server = cluster.add();
     let clients: Vec<_> = (0..10_000).map(|_| cluster.add_vacant()).collect();
-    // The second visit finds the first one's endpoint still there, and the third finds none.
-    for is_reclaimed_after in [false, true, true] {
+    for &is_reclaimed_after in rounds {
         for &client in &clients {
             cluster.restart(client, &Settings::default());
             let ep = cluster.start_connect(client, server);
@@ -79,6 +87,10 @@ fn endpoints_of_vanished_clients_are_reclaimed() {
             assert_eq!((held, usage.receive_buffers), ([0; 4], 0));
         }
     }
+    *cluster.app(server) = App::default();
+    let pools = cluster.usage(server).pool_bytes;
+    let freed = -allocation_counter::measure(|| cluster.kill(server)).bytes_current;
+    [freed as usize, pools]
 }
 
 #[test]

@@ -60,6 +60,11 @@ impl Connections {
         }
     }
 
+    pub fn shrink_to_fit(&mut self) {
+        self.holders.shrink_to_fit();
+        self.heirs.shrink_to_fit();
+    }
+
     fn disinherit(&mut self, number: Number, id: EpId) -> bool {
         self.heir(number) == Some(id) && self.heirs.remove(&number).is_some()
     }

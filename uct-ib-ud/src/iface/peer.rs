@@ -173,6 +173,15 @@ impl Peers {
             .get()
     }
 
+    pub fn shrink_to_fit(&mut self) {
+        let Self { peers, by_address, hasher } = self;
+        peers.shrink_to_fit();
+        by_address.shrink_to_fit(|id| {
+            let peer = &peers[id.0 as usize];
+            hasher.hash_one((&peer.address, peer.path))
+        });
+    }
+
     pub fn remove(&mut self, id: PeerId) {
         let peer = self.peers.remove(id.0 as usize);
         let hash = self.hasher.hash_one((&peer.address, peer.path));

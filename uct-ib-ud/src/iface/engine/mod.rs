@@ -39,6 +39,8 @@ pub(super) struct Engine {
     active: Vec<EpId>,
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_blocks: Vec<Box<Active>>,
+    /// The tables are cut back once no more than this many endpoints are left.
+    shrink_at: usize,
     generations: u32,
     service_connections: u32,
     half_open: usize,
@@ -76,6 +78,7 @@ impl Engine {
             backlogs: backlog::Backlogs::default(),
             active: Vec::new(),
             spare_blocks: Vec::new(),
+            shrink_at: 0,
             generations: 0,
             half_open: 0,
             is_quiet: false,

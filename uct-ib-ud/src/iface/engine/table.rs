@@ -15,6 +15,8 @@ const MOST_SPARE_BLOCKS: usize = 1024;
 /// Few endpoints would need the memory of a block that has had a queue this long.
 const LARGE_QUEUE: usize = 64;
 const MOST_LARGE_SPARES: usize = 16;
+/// Tables for up to this many endpoints are kept, so that coming and going allocates nothing.
+const SMALL_TABLE: usize = 1024;
 
 impl Engine {
     pub(super) fn add_ep(&mut self, owner: Owner, dialect: Dialect) -> Result<EpId, Error> {
@@ -28,7 +30,24 @@ impl Engine {
         let handle = Ep { id: EpId(self.eps.vacant_key() as u32), generation: self.generations };
         let core = EpCore::new(handle, owner, dialect, Tag(self.common.rng.u32(..)));
         self.eps.insert(Endpoint { core, active: None });
+        self.shrink_at = self.shrink_at.max(self.eps.len() / 16);
         Ok(handle.id)
+    }
+
+    /// Returns the memory that a crowd has left behind. Ids stay, so the highest in use sets a floor.
+    #[cold]
+    pub(super) fn shrink_tables(&mut self) {
+        if self.eps.len() > self.shrink_at || self.eps.capacity() <= SMALL_TABLE {
+            return;
+        }
+        self.shrink_at = self.eps.len() / 16;
+        self.eps.shrink_to_fit();
+        self.peers.shrink_to_fit();
+        self.connections.shrink_to_fit();
+        self.active.shrink_to_fit();
+        self.spare_blocks.truncate(self.eps.len());
+        self.common.agenda.idle_peers.shrink_to_fit();
+        self.common.agenda.timers.shrink_to_fit();
     }
 
     #[inline]

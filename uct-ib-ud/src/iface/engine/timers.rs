@@ -191,6 +191,7 @@ impl Engine {
             if peer.first_ep == EpId::NONE && !has_history {
                 self.close_route(id);
                 self.peers.remove(id);
+                self.shrink_tables();
             }
         }
     }
