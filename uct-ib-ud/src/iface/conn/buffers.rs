@@ -3,6 +3,7 @@
 use ucs_util::Skb;
 
 use super::{Blocked, Conn};
+use crate::wire::record::Record;
 
 impl Conn<'_> {
     #[inline(always)]
@@ -29,8 +30,9 @@ impl Conn<'_> {
 
     /// For what the peer never refuses, such as a reply or the rest of a transfer that it has
     /// accepted. What holds the other buffers may be waiting for just that. True if it took one.
-    pub(super) fn take_last_resort(&mut self) -> Result<bool, Blocked> {
-        let is_starved = self.active.window.is_empty()
+    pub(super) fn take_last_resort(&mut self, record: &Record) -> Result<bool, Blocked> {
+        let is_starved = !record.may_be_refused()
+            && self.active.window.is_empty()
             && !self.active.packer.is_open()
             && !self.active.packer.has_buffer()
             && !self.may_take_buffer();

@@ -170,7 +170,7 @@ impl Conn<'_> {
                     // What fits in one datagram is not split, so that it is delivered in place.
                     let is_whole = sent == 0 && most == left;
                     let wanted = head + if is_whole { left } else { most.min(LEAST_PIECE) };
-                    let is_last_resort = !record.may_be_refused() && self.take_last_resort()?;
+                    let is_last_resort = self.take_last_resort(&record)?;
                     // Enough for a denial too, should the content be revoked.
                     self.make_room(wanted.max(Record::Reply(Ok(0)).head_len()))?;
                     let len = left.min(self.active.packer.room() - head);
@@ -194,6 +194,7 @@ impl Conn<'_> {
         piece: Segment,
     ) -> Result<usize, Blocked> {
         if !matches!(record, Record::More) {
+            self.take_last_resort(record)?;
             self.make_room(usize::MAX)?;
             let len = header.len() + piece.len as usize;
             self.active.packer.push(record, len, header.len(), |out| out.copy_from_slice(header));
