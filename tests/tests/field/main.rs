@@ -6,6 +6,7 @@ mod failure;
 mod handshake;
 mod identity;
 mod mtu;
+mod stock;
 
 use std::time::Duration;
 
