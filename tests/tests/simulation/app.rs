@@ -1,23 +1,24 @@
 //! The application on one node. It reports all that it sees to the ledger.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::panic::resume_unwind;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 
 use fastrand::Rng;
 use uct_ib_ud::sim::NodeId;
 use uct_ib_ud::{
-    AmId, Buf, ConnectionRequest, Count, Counter, Ep, Event, Failure, Handler, Message, Pending,
-    Refusal, Token, Tx,
+    AmId, Buf, ConnectionRequest, Count, Counter, DeviceEvent, Ep, Event, Failure, Handler,
+    Message, Pending, Refusal, Token, Tx,
 };
 
-use crate::ledger::{EndId, Ledger, Origin, payload, token};
+use crate::connections::SERVICE;
+use crate::ledger::{ASYNC_ID, EndId, Ledger, Origin, payload, token};
 use crate::plan::one_in;
 
 /// What a handler panics with, to see that nothing is lost to a panic.
 pub struct Interruption;
 
-pub type AsyncMessage = (Ep, AmId, Vec<u8>);
+type Forwarded = (Ep, AmId, Vec<u8>);
 
 /// What an application remembers. It dies with its iface.
 pub struct State {
@@ -26,13 +27,29 @@ pub struct State {
     pub requests: Vec<ConnectionRequest>,
     /// Each with a copy, to see that it is not overwritten.
     pub kept: Vec<(Buf, Vec<u8>)>,
-    /// Counters that deferred operations wait for.
-    pub triggers: Vec<Counter>,
+    /// Counters, and the deferred operation that waits for each.
+    pub triggers: Vec<(Counter, EndId, usize)>,
     pub counter: Counter,
     /// The operations that were given `counter`, and the ends of those that also had a token.
     pub counted: u64,
     pub count_seen: Count,
-    pub async_messages: Receiver<AsyncMessage>,
+    /// The messages that any of its handlers has had.
+    pub received: u64,
+    /// From the asynchronous handler, and from the callback in a handler table.
+    pub forwarded: (Sender<Forwarded>, Receiver<Forwarded>),
+    /// Caused, and not reported yet.
+    pub device_events: VecDeque<DeviceEvent>,
+}
+
+impl State {
+    /// A handler for messages with `id` that passes them on to the application.
+    pub fn forwarder(&self, id: AmId) -> impl FnMut(&mut Tx<'_>, Message<'_>) + use<> {
+        let sender = self.forwarded.0.clone();
+        move |_, message| {
+            assert_eq!(message.id(), id, "a message for another handler");
+            sender.send((message.ep(), id, message.data().to_vec())).unwrap();
+        }
+    }
 }
 
 pub struct App<'a> {
@@ -42,6 +59,8 @@ pub struct App<'a> {
     pub rng: &'a mut Rng,
     /// Whether it still starts things and holds things back.
     pub is_lively: bool,
+    /// The id that a handler table has a callback for.
+    pub diverted: Option<AmId>,
 }
 
 pub fn node_id(node: usize) -> NodeId {
@@ -59,11 +78,12 @@ impl App<'_> {
     fn record(&mut self, ep: Ep, id: AmId, data: &[u8]) -> EndId {
         let end = self.end_of(ep, |ledger| ledger.ends[sender_of(data)].node);
         self.ledger.on_message(end, id, data);
+        self.state.received += 1;
         end
     }
 
-    pub fn collect_async_messages(&mut self) {
-        while let Ok((ep, id, data)) = self.state.async_messages.try_recv() {
+    pub fn collect_forwarded(&mut self) {
+        while let Ok((ep, id, data)) = self.state.forwarded.1.try_recv() {
             self.record(ep, id, &data);
         }
     }
@@ -110,7 +130,8 @@ pub fn sender_of(data: &[u8]) -> EndId {
 
 impl Handler for App<'_> {
     fn message(&mut self, tx: &mut Tx<'_>, message: Message<'_>) {
-        self.collect_async_messages();
+        self.collect_forwarded();
+        assert!(message.id() != ASYNC_ID && Some(message.id()) != self.diverted);
         let end = self.record(message.ep(), message.id(), message.data());
         if !self.is_lively {
             return;
@@ -120,7 +141,7 @@ impl Handler for App<'_> {
                 let copy = message.data().to_vec();
                 self.state.kept.push((message.keep(), copy));
             }
-            6 => assert_eq!(message.data().len() + 3, message.keep_with_headroom(3).len()),
+            6 => assert!([&[0; 3], message.data()].concat() == *message.keep_with_headroom(3)),
             7 => resume_unwind(Box::new(Interruption)),
             8..30 => drop(self.send_any(tx, end)),
             _ => self.react(tx),
@@ -128,7 +149,7 @@ impl Handler for App<'_> {
     }
 
     fn event(&mut self, tx: &mut Tx<'_>, event: Event) {
-        self.collect_async_messages();
+        self.collect_forwarded();
         match event {
             Event::Connected { ep, data } => {
                 let id = self.state.ends[&ep];
@@ -145,24 +166,33 @@ impl Handler for App<'_> {
                 self.state.count_seen.failed += u64::from(is_counted && done.result.is_err());
             }
             Event::Failed(error) => {
-                let peer = error.peer.as_ref().and_then(NodeId::of);
-                let id = self.end_of(error.ep, |_| peer.expect("a peer").0 as usize - 1);
+                let peer = error.peer.as_ref().and_then(NodeId::of).expect("a peer").0 as usize - 1;
+                let id = self.end_of(error.ep, |_| peer);
+                let end = &self.ledger.ends[id];
+                assert_eq!((peer, error.user_data), (end.peer, end.user_data), "end {id}");
                 self.on_last_event(tx, id, error.cause);
             }
-            Event::Rejected { ep, refusal, .. } => {
+            Event::Rejected { ep, refusal, data } => {
                 let id = self.state.ends[&ep];
-                assert!(!matches!(refusal, Refusal::Rejected(reason) if reason as usize != id));
+                if let Refusal::Rejected(reason) = refusal {
+                    assert!(
+                        reason as usize == id && data == payload(Token(reason.into()), data.len())
+                    );
+                }
                 self.on_last_event(tx, id, Failure::Refused);
             }
             Event::Request(request) => {
                 let client = sender_of(&request.data);
                 assert!(request.data == payload(token(client, 0), request.data.len()));
+                let address = node_id(self.ledger.ends[client].node).address();
+                assert_eq!((request.service, request.client), (SERVICE, address));
                 self.state.requests.push(request);
                 if !self.is_lively || !one_in(self.rng, 3) {
                     self.serve_requests(tx);
                 }
             }
-            _ => {}
+            Event::Device(event) => assert_eq!(self.state.device_events.pop_front(), Some(event)),
+            other => panic!("the oracle cannot judge {other:?}"),
         }
         self.react(tx);
     }

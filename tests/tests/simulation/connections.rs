@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use uct_ib_ud::{Listen, MAX_PRIVATE_DATA, SendError, ServiceId, Tx};
+use uct_ib_ud::{Ep, Listen, MAX_PRIVATE_DATA, PathIndex, ServiceId, Token, Tx};
 
 use crate::app::{App, node_id, sender_of};
 use crate::ledger::{EndId, Kind, LABEL_LEN, Origin, payload, token};
@@ -19,7 +19,7 @@ impl App<'_> {
             let service = if one_in(self.rng, 10) { ServiceId(0) } else { SERVICE };
             let data = self.private_data();
             if let Ok(ep) = tx.connect_service(node_id(peer).address(), service, &data) {
-                self.add_end(peer, ep, Origin::Client);
+                self.add_end(tx, peer, ep, Origin::Client);
             }
         } else {
             self.connect(tx, peer);
@@ -27,11 +27,17 @@ impl App<'_> {
     }
 
     pub fn connect(&mut self, tx: &mut Tx<'_>, peer: usize) -> Option<EndId> {
-        let ep = tx.connect(&node_id(peer).address()).ok()?;
+        let address = node_id(peer).address();
+        // The simulated paths are all one, so their connects are counted together.
+        let ep = match self.rng.u8(..4) {
+            0 => tx.connect(&address),
+            path => tx.connect_via(&address, PathIndex(path)),
+        };
+        let ep = ep.ok()?;
         let count = self.state.connects.entry(peer).or_default();
         let origin = Origin::Connect(std::mem::replace(count, *count + 1));
         let Some(&id) = self.state.ends.get(&ep) else {
-            return Some(self.add_end(peer, ep, origin));
+            return Some(self.add_end(tx, peer, ep, origin));
         };
         self.ledger.trace(format_args!("end {id} is adopted: {origin:?}"));
         let end = &mut self.ledger.ends[id];
@@ -44,9 +50,13 @@ impl App<'_> {
         Some(id)
     }
 
-    pub fn add_end(&mut self, peer: usize, ep: uct_ib_ud::Ep, origin: Origin) -> EndId {
+    pub fn add_end(&mut self, tx: &mut Tx<'_>, peer: usize, ep: Ep, origin: Origin) -> EndId {
         let id = self.ledger.add_end(self.node, peer, ep, origin);
         assert_eq!(self.state.ends.insert(ep, id), None, "{ep:?} was handed out again");
+        // So that an endpoint which never connects has some to report too.
+        let user_data = self.rng.u64(..);
+        self.ledger.ends[id].user_data = user_data;
+        tx.set_user_data(ep, user_data);
         id
     }
 
@@ -61,15 +71,20 @@ impl App<'_> {
             let (client, data) = (sender_of(&request.data), self.private_data());
             let accepted = match self.rng.u32(..10) {
                 0 => None,
-                1 => tx.reject(&request, client as u32, &data).ok().and(None),
+                1 => {
+                    let data = payload(Token(client as u64), data.len());
+                    tx.reject(&request, client as u32, &data).ok().and(None)
+                }
                 2..5 => tx.create_ep().ok().and_then(|ep| {
+                    tx.set_user_data(ep, client as u64);
                     let outcome = tx.accept_into(&request, ep, &data);
+                    assert_eq!(tx.user_data(ep), Some(client as u64));
                     outcome.inspect_err(|_| tx.destroy(ep)).ok().map(|()| ep)
                 }),
                 _ => tx.accept(&request, &data).ok(),
             };
             if let Some(ep) = accepted {
-                let id = self.add_end(self.ledger.ends[client].node, ep, Origin::Accepted);
+                let id = self.add_end(tx, self.ledger.ends[client].node, ep, Origin::Accepted);
                 self.ledger.pair(id, client);
             }
         }
@@ -106,11 +121,12 @@ impl App<'_> {
     pub fn close(&mut self, tx: &mut Tx<'_>, id: EndId, deadline: Duration) {
         let (end, op) = (&self.ledger.ends[id], self.op(Kind::Close));
         let outcome = tx.close(end.ep, deadline, token(id, end.ops.len()));
-        assert!(!end.is_released || outcome == Err(SendError::Closed), "end {id} closed twice");
-        if outcome.is_ok() {
-            self.issue(id, op);
-            self.ledger.release(id);
+        if let Err(error) = outcome {
+            return self.ledger.on_unusable(id, error);
         }
+        assert!(!end.is_released, "end {id} closed twice");
+        self.issue(id, op);
+        self.ledger.release(id);
     }
 
     pub fn destroy(&mut self, tx: &mut Tx<'_>, id: EndId) {

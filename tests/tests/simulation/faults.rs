@@ -8,8 +8,9 @@ use uct_ib_ud::sim::{Network, NodeId, Time, Verdict};
 use uct_ib_ud::{DeviceEvent, Interest};
 
 use crate::app::node_id;
+use crate::node::Node;
 use crate::plan::{Weather, pick, span};
-use crate::world::{Node, World};
+use crate::world::World;
 
 const MOST_RECORDED: usize = 400;
 
@@ -49,7 +50,7 @@ impl World {
         let (node, plan) = (self.rng.usize(..self.nodes.len()), &self.ledger.plan);
         let (network, other) = (self.ledger.network.clone(), self.rng.usize(..self.nodes.len()));
         match self.rng.u32(..16) {
-            0 if plan.has_crashes && !plan.has_stock => self.restart(node),
+            0 if plan.has_crashes => self.restart(node),
             1 if plan.has_crashes && self.rng.bool() => {
                 self.ledger.histories[node].crashed = Some(network.now());
                 let event = pick(&mut self.rng, &[DeviceEvent::QpError, DeviceEvent::DeviceFatal]);
@@ -58,7 +59,8 @@ impl World {
             2 if plan.has_endings => self.revoke(),
             _ if plan.weather == Weather::Clear => {}
             3..6 => network.set_impairments(plan.impairments(&mut self.rng)),
-            6..9 if !plan.has_stock => self.replay(),
+            // A stock datagram that outlives 2^15 later ones passes for a new one.
+            6..9 if !plan.has_stock || plan.stream == 0 => self.replay(),
             9 => {
                 network.partition(&[node_id(node)]);
                 self.heals_at = self.heals_at.min(self.end_of_outage());
@@ -99,6 +101,12 @@ impl World {
     }
 
     fn device_event(&mut self, node: usize, event: DeviceEvent) {
+        let Node { state, is_broken, .. } = &mut self.nodes[node];
+        if *is_broken {
+            return;
+        }
+        *is_broken = event.is_fatal();
+        state.device_events.push_back(event);
         self.ledger.trace(format_args!("node {node}: {event:?}"));
         self.ledger.network.device_event(node_id(node), event);
         // Progress calls look for device events only once a millisecond.
@@ -117,12 +125,9 @@ impl World {
 
     fn revoke(&mut self) {
         let Some(end) = self.rng.choice(&mut self.ledger.ends) else { return };
-        if let Some(memory) = end.memory.as_mut().filter(|memory| !memory.is_stale) {
-            memory.is_stale = true;
-            let peer = end.peer;
-            assert!(self.nodes[peer].iface.tx().revoke(memory.key).is_some());
-            self.after_call(peer);
-        }
+        let peer = end.peer;
+        end.memories().for_each(|memory| memory.revoke(&mut self.nodes[peer].iface.tx()));
+        self.after_call(peer);
     }
 
     fn replay(&mut self) {

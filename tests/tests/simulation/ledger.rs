@@ -1,14 +1,15 @@
 //! The oracle's record of what each application did and was told. It knows nothing of the protocol.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 
 use fastrand::Rng;
 use uct_ib_ud::sim::{Network, Time};
-use uct_ib_ud::{AmId, Buf, Dialect, Done, Ep, Failure, Token};
+use uct_ib_ud::{AmId, Buf, Dialect, Done, Ep, Failure, SendError, Token};
 
 use crate::memory::Model;
 use crate::plan::Plan;
+use crate::spells::Spells;
 
 /// Goes to the asynchronous handler, so it keeps order only with its like.
 pub const ASYNC_ID: AmId = AmId::new(31);
@@ -32,7 +33,7 @@ pub enum Origin {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     Message { id: AmId, len: usize },
-    Put { len: usize },
+    Put,
     Get { expected: Buf },
     Atomic { found: u64 },
     Flush,
@@ -45,8 +46,12 @@ pub struct Op {
     pub issued: Time,
     /// It must have no effect, and fail for this reason if for no other.
     pub doom: Option<Failure>,
+    /// The buffer that it sends from, which the library must give back.
+    pub lent: Option<Buf>,
     /// It starts at a time of the library's choosing.
     pub is_deferred: bool,
+    /// Its counter is short of its threshold.
+    pub is_held: bool,
     pub is_silent: bool,
     pub is_counted: bool,
     pub awaits_done: bool,
@@ -85,12 +90,33 @@ pub struct End {
     pub has_had_last_event: bool,
     pub refusals_reported: usize,
     pub pending: VecDeque<Token>,
+    pub paused: Spells,
+    pub user_data: u64,
     pub memory: Option<Model>,
+    /// Moves to `deferred_access`, with the index of that operation.
+    pub spare_memory: Option<Model>,
+    pub deferred_access: Option<(usize, Model)>,
 }
 
 impl End {
     pub fn is_live(&self) -> bool {
         self.let_go.is_none() && self.failure.is_none()
+    }
+
+    /// The library frees what a peer has made as soon as that ends.
+    pub fn may_be_freed(&self) -> bool {
+        self.is_released || self.origin == Origin::Passive
+    }
+
+    pub fn memories(&mut self) -> impl Iterator<Item = &mut Model> {
+        let deferred = self.deferred_access.iter_mut().map(|(_, model)| model);
+        self.memory.iter_mut().chain(&mut self.spare_memory).chain(deferred)
+    }
+
+    /// Whether operation `index` may have met a key that is no longer good.
+    fn has_stale_key(&self, index: usize) -> bool {
+        let deferred = self.deferred_access.as_ref().filter(|(access, _)| *access == index);
+        deferred.map(|(_, model)| model).or(self.memory.as_ref()).is_some_and(|m| m.is_stale)
     }
 
     /// The first message that should have reached the peer's handler by now and has not.
@@ -102,13 +128,17 @@ impl End {
 }
 
 /// What has befallen a node.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct History {
     pub restarted: Option<Time>,
     /// When it last restarted, or its device broke.
     pub crashed: Option<Time>,
-    pub was_full: bool,
-    pub was_over_limit: bool,
+    /// The nodes with which an earlier life had stock endpoints.
+    pub stock_acquaintances: BTreeSet<usize>,
+    /// When it had as many messages waiting or kept as it may.
+    pub full: Spells,
+    /// When it was full, or had as many endpoints as it may.
+    pub crowded: Spells,
 }
 
 pub struct Ledger {
@@ -118,6 +148,8 @@ pub struct Ledger {
     pub histories: Vec<History>,
     /// Those whose memory must be looked at before anything else happens.
     pub to_audit: Vec<EndId>,
+    /// When the last outage ends, once no more are to come.
+    pub calm_from: Option<Time>,
     pub is_traced: bool,
 }
 
@@ -167,9 +199,20 @@ impl Ledger {
             has_had_last_event: false,
             refusals_reported: 0,
             pending: VecDeque::new(),
+            paused: Spells::default(),
+            user_data: 0,
             memory: None,
+            spare_memory: None,
+            deferred_access: None,
         });
         id
+    }
+
+    /// A stock datagram names only an endpoint id, and a restarted iface uses its ids again. So it
+    /// may reach another connection between the same two nodes, and be acknowledged there.
+    pub fn may_be_mistaken(&self, end: &End) -> bool {
+        let knew = |one: usize, other| self.histories[one].stock_acquaintances.contains(&other);
+        end.is_stock && (knew(end.node, end.peer) || knew(end.peer, end.node))
     }
 
     /// An endpoint has one partner for life, on the node that it was meant for.
@@ -187,16 +230,30 @@ impl Ledger {
         let source = label.map(|(end, _)| end).or(self.ends[reader].partner);
         let source = source.filter(|&end| end < self.ends.len()).expect("a message from nobody");
         self.trace(format_args!("end {reader} receives {label:?}, {} bytes", data.len()));
-        self.pair(reader, source);
+        let may_be_astray = self.may_be_mistaken(&self.ends[source]);
+        if may_be_astray {
+            let (from, to) = (&self.ends[source], &self.ends[reader]);
+            assert_eq!(
+                (from.node, from.peer),
+                (to.peer, to.node),
+                "end {source} reached a stranger"
+            );
+        } else {
+            self.pair(reader, source);
+        }
         assert!(!self.ends[reader].has_had_last_event, "end {reader}: a message after its end");
 
         let end = &mut self.ends[source];
         let next = (end.arrived[lane]..end.ops.len()).find(|&at| end.ops[at].lane() == Some(lane));
         let index = label.map(|(_, index)| index).or(next).expect("a message that nobody sent");
         let op = &mut end.ops[index];
-        assert!(!op.is_delivered, "end {source}: message {index} arrived twice");
+        assert!(!op.is_held, "end {source}: message {index} did not wait for its counter");
         assert_eq!(op.kind, Kind::Message { id, len: data.len() }, "end {source}: {index} changed");
         assert!(data == payload(token(source, index), data.len()), "end {source}: {index} damaged");
+        if may_be_astray {
+            return;
+        }
+        assert!(!op.is_delivered, "end {source}: message {index} arrived twice");
         op.is_delivered = true;
         if !op.is_deferred {
             assert_eq!(Some(index), next, "end {source}: a message out of order");
@@ -214,6 +271,12 @@ impl Ledger {
         assert_eq!(done.ep, end.ep);
         assert!(std::mem::take(&mut op.awaits_done), "end {id}: operation {index} ended twice");
         let is_counted = op.is_counted;
+        match op.kind {
+            Kind::Get { .. } => {
+                assert!(done.buf.is_some(), "end {id}: get {index} kept its region")
+            }
+            _ => assert!(done.buf == op.lent, "end {id}: operation {index} kept its buffer"),
+        }
         let value = match done.result {
             Ok(value) => value,
             Err(cause) => {
@@ -222,6 +285,7 @@ impl Ledger {
             }
         };
         assert_eq!(op.doom, None, "end {id}: operation {index} should have failed");
+        assert!(!op.is_held, "end {id}: operation {index} did not wait for its counter");
         op.has_succeeded = true;
         let is_deferred = op.is_deferred;
         match &op.kind {
@@ -234,9 +298,7 @@ impl Ledger {
             }
             _ => {}
         }
-        if !is_deferred {
-            self.confirm(id, index + 1);
-        }
+        self.confirm(id, if is_deferred { 0 } else { index + 1 });
         is_counted
     }
 
@@ -248,10 +310,10 @@ impl Ledger {
     fn on_error(&mut self, id: EndId, index: usize, cause: Failure) {
         let end = &self.ends[id];
         let op = &end.ops[index];
-        let is_stale = end.memory.as_ref().is_some_and(|memory| memory.is_stale);
+        let is_access = matches!(op.kind, Kind::Put | Kind::Get { .. } | Kind::Atomic { .. });
         let is_expected = op.doom == Some(cause)
-            || (cause == Failure::BadKey && is_stale)
-            || (cause == Failure::Cancelled && (op.is_deferred || end.let_go.is_some()));
+            || (cause == Failure::BadKey && is_access && end.has_stale_key(index))
+            || (cause == Failure::Cancelled && (op.is_held || end.let_go.is_some()));
         if matches!(op.kind, Kind::Flush | Kind::Close) && self.take_refusal(id, cause) {
             return;
         }
@@ -268,6 +330,17 @@ impl Ledger {
             || end.ops.iter().any(|op| op.is_silent && op.doom == Some(cause));
         end.refusals_reported += usize::from(is_possible);
         is_possible
+    }
+
+    /// A call was refused because the endpoint has ended.
+    pub fn on_unusable(&mut self, id: EndId, error: SendError) {
+        let end = &self.ends[id];
+        match error {
+            SendError::Closed if end.may_be_freed() => {}
+            SendError::Failed(Failure::Cancelled) if end.let_go.is_some() => {}
+            SendError::Failed(cause) => self.on_failure(id, cause),
+            _ => panic!("end {id}: {error:?} from nowhere"),
+        }
     }
 
     /// Whether there was an excuse is judged after the run, when both sides have been heard.
@@ -301,8 +374,11 @@ impl Ledger {
                 self.ends[id].ops.iter_mut().for_each(|op| op.awaits_done = false);
             }
             let end = &mut self.ends[id];
-            if let Some(memory) = end.memory.as_mut().filter(|_| end.peer == node) {
-                memory.is_stale = true;
+            if end.is_stock && [end.node, end.peer].contains(&node) {
+                self.histories[node].stock_acquaintances.insert(end.node + end.peer - node);
+            }
+            if end.peer == node {
+                end.memories().for_each(|memory| memory.is_stale = true);
             }
         }
     }

@@ -3,12 +3,16 @@
 //! `UD_SIM_SEEDS=0..100000` widens the search. `UD_SIM_SEEDS=17` replays one schedule, and with
 //! `--nocapture` shows every call, event and datagram of it.
 
+mod access;
 mod app;
 mod connections;
 mod faults;
 mod ledger;
+#[allow(unsafe_code)]
 mod memory;
+mod node;
 mod plan;
+mod spells;
 mod traffic;
 mod verdict;
 mod world;

@@ -24,7 +24,7 @@ pub struct Plan {
     pub nodes: Vec<Settings>,
     pub timeout: Duration,
     pub actions: usize,
-    /// Without tags, stock endpoints cannot be protected from restarts and replays.
+    /// Whether some endpoints may speak UCX's dialect.
     pub has_stock: bool,
     /// Whether applications close and destroy endpoints in mid-run.
     pub has_endings: bool,

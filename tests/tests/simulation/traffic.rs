@@ -1,12 +1,9 @@
 //! What an application does with a connection.
 
-use uct_ib_ud::{
-    AmId, AtomicOp, Buf, Failure, Flush, Notify, Operation, SendError, Token, Tx, Width,
-};
+use uct_ib_ud::{AmId, Buf, Dialect, Failure, Flush, Notify, Region, SendError, Token, Tx};
 
-use crate::app::App;
+use crate::app::{App, node_id};
 use crate::ledger::{ASYNC_ID, EndId, Kind, LABEL_LEN, Op, payload, token};
-use crate::memory::{CELL, CONSTANT, WRITABLE};
 use crate::plan::{one_in, pick};
 
 impl App<'_> {
@@ -16,24 +13,29 @@ impl App<'_> {
             0..25 => drop(self.send_any(tx, id)),
             25..35 => self.send_burst(tx, id),
             35..47 => self.send_zero_copy(tx, id),
-            47..70 => (0..pick(self.rng, &[1, 1, 6])).for_each(|_| self.access(tx, id)),
+            47..64 => (0..pick(self.rng, &[1, 1, 6])).for_each(|_| self.access(tx, id)),
+            64..67 => self.inspect(tx, id),
+            67..70 => self.defer(tx, id),
             70..77 => self.flush(tx, id),
             77..80 => self.check(tx, id),
             80..84 => self.add_pending(tx, id),
             84 => {
                 let (purged, end) = (tx.pending_purge(ep), &mut self.ledger.ends[id]);
                 let expected = Vec::from(std::mem::take(&mut end.pending));
-                assert!(purged == expected || purged.is_empty(), "end {id}: a wrong purge");
+                let was_freed = purged.is_empty() && tx.ep_info(ep).is_none();
+                assert!(purged == expected || was_freed, "end {id}: a wrong purge");
             }
-            85..87 => self.defer(tx, id),
-            87..89 => self.fire_triggers(tx),
-            89..91 => drop(tx.post_buffer(ep, vec![0; self.rng.usize(..8192)].into())),
-            91 => {
-                self.ledger.trace(format_args!("end {id} is paused"));
-                tx.pause(ep);
+            85..88 => self.fire_triggers(tx),
+            88..90 => {
+                let len = self.rng.usize(..8192);
+                let region = self.region(tx, len);
+                if let Err((error, _)) = tx.post_buffer(ep, region) {
+                    self.ledger.on_unusable(id, error);
+                }
             }
-            92..96 => tx.resume(ep),
-            96 => drop(tx.flush_all()),
+            90 => self.set_paused(tx, id, true),
+            91..95 => self.set_paused(tx, id, false),
+            95..97 => drop(self.flush_all(tx)),
             _ => self.release_kept(),
         }
     }
@@ -43,7 +45,9 @@ impl App<'_> {
             kind,
             issued: self.ledger.network.now(),
             doom: None,
+            lent: None,
             is_deferred: false,
+            is_held: false,
             is_silent: false,
             is_counted: false,
             awaits_done: true,
@@ -52,12 +56,12 @@ impl App<'_> {
         }
     }
 
-    fn next_token(&self, id: EndId) -> Token {
+    pub fn next_token(&self, id: EndId) -> Token {
         token(id, self.ledger.ends[id].ops.len())
     }
 
     /// Chooses how the end of `op` is reported.
-    fn notify(&mut self, id: EndId, op: &mut Op) -> Notify {
+    pub fn notify(&mut self, id: EndId, op: &mut Op) -> Notify {
         (op.awaits_done, op.is_counted) = (!one_in(self.rng, 3), one_in(self.rng, 4));
         op.is_silent = !op.awaits_done && !op.is_counted;
         Notify {
@@ -74,7 +78,7 @@ impl App<'_> {
     }
 
     /// Records a send if the library took it, and checks the reason if not.
-    fn attempt(
+    pub fn attempt(
         &mut self,
         id: EndId,
         op: Op,
@@ -89,9 +93,26 @@ impl App<'_> {
             }
             Err(SendError::Unsupported) => assert!(end.is_stock),
             Err(SendError::TooLarge { len, limit }) => assert!(len > limit && op.doom.is_some()),
-            Err(_) => {}
+            Err(SendError::NoResource) => {}
+            Err(error) => self.ledger.on_unusable(id, error),
         }
         outcome
+    }
+
+    /// Zeroed memory, of the library's or of the application's own.
+    pub fn region(&mut self, tx: &mut Tx<'_>, len: usize) -> Region {
+        let zeros = vec![0; len];
+        let region =
+            if one_in(self.rng, 16) { tx.alloc(len).unwrap() } else { zeros.clone().into() };
+        assert!(*region == *zeros, "a region is not {len} zeros");
+        region
+    }
+
+    /// A buffer whose last owner can tell that it is the last.
+    pub fn lend(&mut self, tx: &mut Tx<'_>, data: &[u8]) -> Buf {
+        let mut region = self.region(tx, data.len());
+        region.copy_from_slice(data);
+        region.freeze()
     }
 
     fn max_len(&self, id: EndId) -> usize {
@@ -101,7 +122,7 @@ impl App<'_> {
     }
 
     /// Often within a few bytes of what fills a datagram.
-    fn any_len(&mut self, id: EndId) -> usize {
+    pub fn any_len(&mut self, id: EndId) -> usize {
         let mtu = pick(self.rng, &[256, usize::from(self.ledger.plan.network.mtu)]);
         let len = match self.rng.u32(..10) {
             0..5 => self.rng.usize(..64),
@@ -114,7 +135,9 @@ impl App<'_> {
 
     fn any_message(&mut self, id: EndId) -> (AmId, usize) {
         // The oracle needs a label until it knows who reads.
-        let least = if self.ledger.ends[id].partner.is_some() { 0 } else { LABEL_LEN };
+        let end = &self.ledger.ends[id];
+        let may_go_astray = end.is_stock && self.ledger.plan.has_crashes;
+        let least = if end.partner.is_none() || may_go_astray { LABEL_LEN } else { 0 };
         let am =
             pick(self.rng, &[AmId::new(0), AmId::new(0), AmId::new(0), AmId::new(9), ASYNC_ID]);
         (am, self.any_len(id).max(least))
@@ -159,68 +182,11 @@ impl App<'_> {
         }
         let mut op = self.op(Kind::Message { id: am, len });
         op.doom = is_too_large.then_some(Failure::TooLarge);
-        let (data, notify) =
-            (Buf::from(payload(self.next_token(id), len)), self.notify(id, &mut op));
-        let cut = pick(self.rng, &[0, 8, 13, 128]).min(len);
-        let outcome =
-            tx.am_zcopy(self.ledger.ends[id].ep, am, &data[..cut], data.slice(cut..len), notify);
+        let (data, notify) = (payload(self.next_token(id), len), self.notify(id, &mut op));
+        let (header, rest) = data.split_at(pick(self.rng, &[0, 8, 13, 128]).min(len));
+        let buf = op.lent.insert(self.lend(tx, rest)).clone();
+        let outcome = tx.am_zcopy(self.ledger.ends[id].ep, am, header, buf, notify);
         let _ = self.attempt(id, op, outcome.map_err(|(error, _)| error));
-    }
-
-    fn access(&mut self, tx: &mut Tx<'_>, id: EndId) {
-        let end = &self.ledger.ends[id];
-        let Some(memory) = &end.memory else { return };
-        let (ep, key, index, is_stock) = (end.ep, memory.key, end.ops.len(), end.is_stock);
-        let found = u64::from_ne_bytes(memory.latest[CELL].try_into().unwrap());
-        let (choice, is_stray) = (self.rng.u32(..8), one_in(self.rng, 25));
-        let area = match choice {
-            3..=5 => CELL,
-            6 => CONSTANT,
-            _ => WRITABLE,
-        };
-        let len = if area == CELL { CELL.len() } else { self.any_len(id).min(area.len()) };
-        let at = self.rng.usize(area.start..=area.end - len);
-        let place = key.at(if is_stray { WRITABLE.end + 8 } else { at } as u64);
-        let mut op = self.op(Kind::Put { len });
-        op.doom =
-            is_stock.then_some(Failure::Unsupported).or(is_stray.then_some(Failure::OutOfBounds));
-        let (notify, mut written) = (self.notify(id, &mut op), payload(self.next_token(id), len));
-        let outcome = match choice {
-            0 => tx.put_short(ep, place, &written, notify),
-            1 => tx.put_bcopy(ep, place, len, |out| out.copy_from_slice(&written), notify),
-            2 => {
-                tx.put_zcopy(ep, place, written.clone().into(), notify).map_err(|(error, _)| error)
-            }
-            3..6 => {
-                let (atomic, result) = self.any_atomic(found);
-                (op.kind, written) = (Kind::Atomic { found }, result.to_ne_bytes().into());
-                tx.atomic(ep, place, Width::U64, atomic, notify)
-            }
-            _ => {
-                let latest = &self.ledger.ends[id].memory.as_ref().unwrap().latest;
-                op.kind = Kind::Get { expected: Buf::copy_from(&latest[at..][..len]) };
-                written.clear();
-                let outcome = tx.get(ep, place, vec![0; len].into(), notify);
-                if outcome.is_ok() && area == WRITABLE {
-                    let _ = tx.fence(ep);
-                }
-                outcome.map_err(|(error, _)| error)
-            }
-        };
-        let has_effect = op.doom.is_none();
-        if self.attempt(id, op, outcome).is_ok() && has_effect {
-            self.ledger.ends[id].memory.as_mut().unwrap().write(index, at, &written);
-        }
-    }
-
-    /// An operation, and what it makes of `found`.
-    fn any_atomic(&mut self, found: u64) -> (AtomicOp, u64) {
-        let operand = self.rng.u64(..);
-        match self.rng.u32(..4) {
-            0 => (AtomicOp::Xor(operand), found ^ operand),
-            1 => (AtomicOp::CompareSwap { expected: found, new: operand }, operand),
-            _ => (AtomicOp::Add(operand), found.wrapping_add(operand)),
-        }
     }
 
     pub fn flush(&mut self, tx: &mut Tx<'_>, id: EndId) {
@@ -241,36 +207,63 @@ impl App<'_> {
             Err(SendError::Earlier(cause)) => {
                 assert!(self.ledger.take_refusal(id, cause), "end {id}: {cause:?} from nowhere");
             }
-            Err(_) => {}
+            Err(error) => self.ledger.on_unusable(id, error),
         }
     }
 
+    /// Once it is done, it vouches for every endpoint that is still connected.
+    pub fn flush_all(&mut self, tx: &mut Tx<'_>) -> Flush {
+        let flush = tx.flush_all();
+        for (&ep, &id) in &self.state.ends {
+            if flush == Flush::Done && tx.ep_info(ep).is_some_and(|info| info.dialect.is_some()) {
+                self.ledger.confirm(id, self.ledger.ends[id].ops.len());
+            }
+        }
+        flush
+    }
+
     fn check(&mut self, tx: &mut Tx<'_>, id: EndId) {
-        if tx.check(self.ledger.ends[id].ep, self.next_token(id)).is_ok() {
-            self.issue(id, self.op(Kind::Flush));
+        match tx.check(self.ledger.ends[id].ep, self.next_token(id)) {
+            Ok(()) => self.issue(id, self.op(Kind::Flush)),
+            Err(SendError::NoResource) => {}
+            Err(error) => self.ledger.on_unusable(id, error),
         }
     }
 
     fn add_pending(&mut self, tx: &mut Tx<'_>, id: EndId) {
         for _ in 0..pick(self.rng, &[1, 5, 30]) {
             let (request, end) = (Token(self.rng.u64(..)), &mut self.ledger.ends[id]);
-            end.pending.extend(tx.pending_add(end.ep, request).ok().map(|()| request));
+            match tx.pending_add(end.ep, request) {
+                Ok(()) => end.pending.push_back(request),
+                Err(error) => self.ledger.on_unusable(id, error),
+            }
         }
     }
 
-    fn defer(&mut self, tx: &mut Tx<'_>, id: EndId) {
-        let (am, len) = (AmId::new(1), self.any_len(id).max(LABEL_LEN));
-        let (token, trigger) = (self.next_token(id), tx.create_counter());
-        let operation = Operation::Send(am, payload(token, len).into());
-        tx.defer(trigger, 1, self.ledger.ends[id].ep, operation, token);
-        self.issue(id, Op { is_deferred: true, ..self.op(Kind::Message { id: am, len }) });
-        self.state.triggers.push(trigger);
+    pub fn set_paused(&mut self, tx: &mut Tx<'_>, id: EndId, is_paused: bool) {
+        self.ledger.trace(format_args!("end {id} is paused: {is_paused}"));
+        let end = &mut self.ledger.ends[id];
+        end.paused.note(self.ledger.network.now(), is_paused);
+        if is_paused { tx.pause(end.ep) } else { tx.resume(end.ep) }
     }
 
-    pub fn fire_triggers(&mut self, tx: &mut Tx<'_>) {
-        for trigger in std::mem::take(&mut self.state.triggers) {
-            tx.add_to_counter(trigger, u64::from(!one_in(self.rng, 4)));
-            tx.destroy_counter(trigger);
+    /// Compares what the library says of an endpoint with the ledger, and changes its user data.
+    fn inspect(&mut self, tx: &mut Tx<'_>, id: EndId) {
+        let (max_len, plan) = (self.max_len(id), &self.ledger.plan);
+        let end = &mut self.ledger.ends[id];
+        let Some(info) = tx.ep_info(end.ep) else {
+            return assert!(end.may_be_freed(), "end {id} has vanished");
+        };
+        assert!(!end.is_released, "end {id} is still there");
+        assert_eq!(info.peer, Some(node_id(end.peer).address()), "end {id}");
+        assert_eq!(tx.user_data(end.ep), Some(end.user_data), "end {id}");
+        assert!(info.mtu <= plan.network.mtu.into(), "end {id}: {info:?}");
+        assert!(info.unacknowledged <= plan.nodes[end.node].max_window as usize, "end {id}");
+        if let Some(dialect) = info.dialect {
+            assert!(end.is_live(), "end {id} has outlived its end");
+            assert_eq!((dialect == Dialect::Stock, info.max_message), (end.is_stock, max_len));
+            end.user_data = self.rng.u64(..);
+            tx.set_user_data(end.ep, end.user_data);
         }
     }
 }

@@ -1,10 +1,13 @@
 //! The oracle's judgements of a whole run.
 
+use std::time::Duration;
+
 use uct_ib_ud::Failure;
 use uct_ib_ud::sim::Time;
 
 use crate::ledger::{End, EndId, Kind, Ledger, Origin};
 use crate::plan::Weather;
+use crate::spells::Spells;
 
 impl Ledger {
     /// Something that must still happen without any further call by an application.
@@ -21,10 +24,14 @@ impl Ledger {
                     && is_promised
                     && !op.is_delivered
                     && !died_with_peer
+                    && !self.may_be_mistaken(end)
             });
             match undelivered {
                 Some(index) => Some((id, "the delivery of message", index)),
-                None if !end.is_live() => None,
+                None if end.let_go.is_some() || end.is_released || end.has_had_last_event => None,
+                None if end.failure.is_some() => {
+                    Some((id, "its last event, with operations:", end.ops.len()))
+                }
                 None if end.is_connecting => {
                     Some((id, "its connection, with operations:", end.ops.len()))
                 }
@@ -68,41 +75,57 @@ impl Ledger {
 
     fn is_excused(&self, end: &End, at: Time, cause: Failure) -> bool {
         let (own, peer) = (&self.histories[end.node], &self.histories[end.peer]);
-        // A connect may adopt what the peer's earlier life left behind.
-        let may_be_older = matches!(end.origin, Origin::Connect(_) | Origin::Passive);
-        let peer_crashed = peer.crashed.is_some_and(|crashed| {
-            crashed >= end.born || may_be_older || peer.restarted != Some(crashed)
-        });
-        let is_cut_off = self.plan.weather == Weather::Storm || peer_crashed;
+        let is_cut_off = self.is_stormy(at) || self.has_lost_peer(end);
         match cause {
             Failure::Device => own.crashed.is_some(),
             Failure::Refused => end.origin == Origin::Client,
             Failure::Unsupported => end.origin == Origin::Client && end.is_stock,
             Failure::Deadline => end.let_go.is_some(),
             Failure::PeerClosed => self.may_be_partner(end).any(|other| other.let_go.is_some()),
+            // A stock peer has no reset, but its request can show that it has restarted.
+            Failure::Reset if end.is_stock => self.may_be_mistaken(end),
             Failure::Reset => {
                 // The confirmation of a close is repeated only a few times.
                 let is_unconfirmed = end.let_go.is_some() && self.plan.weather != Weather::Clear;
-                // The late request of a cancelled stock connect looks like a restart.
-                let seems_restarted = end.is_stock && self.plan.has_endings;
-                is_cut_off || is_unconfirmed || seems_restarted || self.has_partner_left(end, at)
+                is_cut_off || is_unconfirmed || self.has_partner_left(end, at)
             }
-            Failure::Timeout | Failure::PathMtu => {
-                // A stock peer can say neither that it is busy nor that it has left.
-                let is_orphan = end.partner.is_none() && self.plan.has_endings;
-                let is_mute =
-                    end.is_stock && (peer.was_full || is_orphan || self.has_partner_left(end, at));
-                let is_turned_away = peer.was_over_limit && (end.is_connecting || end.is_stock);
+            Failure::Timeout => {
+                let is_turned_away = end.is_connecting && self.has_lasted(&peer.crowded, at);
                 let was_never_met =
                     end.origin == Origin::EpAddress && self.has_partner_left(end, at);
-                is_cut_off
-                    || is_mute
-                    || is_turned_away
-                    || was_never_met
-                    || own.crashed >= Some(end.born)
+                is_cut_off || is_turned_away || was_never_met || self.has_mute_partner(end, at)
             }
+            Failure::PathMtu => !end.is_stock && self.is_stormy(at),
             _ => false,
         }
+    }
+
+    /// A stock peer cannot say that it is busy, that it has left, or that it has restarted.
+    fn has_mute_partner(&self, end: &End, at: Time) -> bool {
+        let is_busy = self.has_lasted(&self.histories[end.peer].full, at)
+            || self.may_be_partner(end).any(|other| self.has_lasted(&other.paused, at));
+        end.is_stock && (is_busy || self.has_partner_left(end, at) || self.may_be_mistaken(end))
+    }
+
+    /// What a storm has delayed arrives for two timeouts after it, and may then cause a timeout.
+    fn is_stormy(&self, at: Time) -> bool {
+        let has_passed = self.calm_from.is_some_and(|calm| at > calm + 4 * self.plan.timeout);
+        self.plan.weather == Weather::Storm && !has_passed
+    }
+
+    fn has_lost_peer(&self, end: &End) -> bool {
+        let peer = &self.histories[end.peer];
+        // What the peer's earlier life left behind can be met until a keepalive has found it out.
+        let may_be_older = matches!(end.origin, Origin::Connect(_) | Origin::Passive);
+        let age = if may_be_older { 3 * self.plan.timeout } else { Duration::ZERO };
+        peer.crashed.is_some_and(|at| at + age >= end.born || peer.restarted != Some(at))
+    }
+
+    /// Whether `spells` explain a timeout that was reported `at`. Outages may make up the rest.
+    fn has_lasted(&self, spells: &Spells, at: Time) -> bool {
+        let timeout = self.plan.timeout;
+        let start = Time(at.0.saturating_sub((timeout * 3 / 2).as_nanos() as u64));
+        spells.within(&(start..at)) >= timeout / 2
     }
 
     /// Two ends cannot excuse each other: a reset is never the first cause.
@@ -111,7 +134,7 @@ impl Ledger {
             other.let_go.is_some_and(|at| at <= by)
                 || other.failure.is_some_and(|(at, cause)| {
                     !matches!(cause, Failure::Reset | Failure::PeerClosed)
-                        && (at <= by || !end.is_stock || self.histories[end.node].was_full)
+                        && (at <= by || !end.is_stock)
                 })
         })
     }
@@ -120,9 +143,14 @@ impl Ledger {
     fn may_be_partner<'a>(&'a self, end: &'a End) -> impl Iterator<Item = &'a End> {
         self.ends.iter().enumerate().filter_map(move |(id, other)| {
             let is_opposite = (other.node, other.peer) == (end.peer, end.node);
-            let is_possible = is_opposite && other.partner.is_none() && !std::ptr::eq(end, other);
-            let is_loop = end.node == end.peer && std::ptr::eq(end, other);
-            end.partner.map_or(is_possible || is_loop, |partner| partner == id).then_some(other)
+            let is_alike = match (end.origin, other.origin) {
+                (Origin::Connect(_), Origin::Connect(_) | Origin::Passive) => true,
+                // A stock iface takes a client for an ordinary connect.
+                (Origin::Passive, Origin::Connect(_) | Origin::Client) => true,
+                _ => false,
+            };
+            let is_possible = is_opposite && is_alike && other.partner.is_none();
+            end.partner.map_or(is_possible, |partner| partner == id).then_some(other)
         })
     }
 }

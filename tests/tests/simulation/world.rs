@@ -4,61 +4,23 @@
 //! wake-up shows as a run that does not end, and a deadline that stays at zero as a spin.
 
 use std::hash::Hasher;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
 use uct_ib_ud::sim::{Impairments, Network, NodeId, Time};
-use uct_ib_ud::{AmId, EpAddress, Flush, Iface, Interest, Message, Rights, Token, Tx, Usage};
+use uct_ib_ud::{AmId, EpAddress, Flush, PathIndex, SendError};
 
-use crate::app::{App, Interruption, State, node_id};
+use crate::app::node_id;
 use crate::faults::Tap;
-use crate::ledger::{ASYNC_ID, EndId, History, LABEL_LEN, Ledger, Origin, payload};
-use crate::memory::{Model, WRITABLE};
+use crate::ledger::{EndId, History, LABEL_LEN, Ledger, Origin};
+use crate::node::Node;
 use crate::plan::{Plan, Weather, one_in, span};
 
 /// Rounds of progress calls in which time may stand still.
 const MOST_SPINS: usize = 5000;
 /// Rounds that one wait may take.
 const MOST_ROUNDS: usize = 500_000;
-
-pub struct Node {
-    pub iface: Iface,
-    state: State,
-    due: Time,
-    /// Until then nothing runs.
-    pub stalled_until: Time,
-    /// Until then the application computes, and only background passes run.
-    pub away_until: Time,
-}
-
-impl Node {
-    pub fn open(ledger: &Ledger, node: usize) -> Self {
-        let settings = &ledger.plan.nodes[node];
-        let mut iface = Iface::open_simulated(&ledger.network, node_id(node), settings).unwrap();
-        let (sender, async_messages) = mpsc::channel();
-        iface.set_async_handler([ASYNC_ID], move |_: &mut Tx<'_>, message: Message<'_>| {
-            sender.send((message.ep(), message.id(), message.data().to_vec())).unwrap();
-        });
-        let state = State {
-            ends: Default::default(),
-            connects: Default::default(),
-            requests: Vec::new(),
-            kept: Vec::new(),
-            triggers: Vec::new(),
-            counter: iface.tx().create_counter(),
-            counted: 0,
-            count_seen: Default::default(),
-            async_messages,
-        };
-        Self { iface, state, due: Time::NEVER, stalled_until: Time(0), away_until: Time(0) }
-    }
-
-    fn next_run(&self) -> Time {
-        self.due.max(self.stalled_until)
-    }
-}
 
 pub struct World {
     pub nodes: Vec<Node>,
@@ -68,9 +30,9 @@ pub struct World {
     pub heals_at: Time,
     pub ports_down: Vec<usize>,
     pub outage_allowance: Duration,
-    is_lively: bool,
+    pub is_lively: bool,
     /// How many ends have been given memory at their peers.
-    equipped: usize,
+    pub equipped: usize,
     spins: usize,
     ready: Vec<NodeId>,
 }
@@ -82,8 +44,15 @@ impl World {
         (0..count).for_each(|node| assert_eq!(network.add_node(), node_id(node)));
         network.set_impairments(plan.impairments(&mut rng));
         let (tap, histories) = (Tap::install(&network, is_traced), vec![History::default(); count]);
-        let ledger =
-            Ledger { plan, network, ends: Vec::new(), histories, to_audit: Vec::new(), is_traced };
+        let ledger = Ledger {
+            plan,
+            network,
+            ends: Vec::new(),
+            histories,
+            to_audit: Vec::new(),
+            calm_from: None,
+            is_traced,
+        };
         ledger.trace(format_args!("{:?}", ledger.plan));
         Self {
             nodes: (0..count).map(|node| Node::open(&ledger, node)).collect(),
@@ -134,6 +103,7 @@ impl World {
         match self.rng.u32(..100) {
             0..12 => self.cause_fault(),
             12..14 => self.connect_by_ep_address(node),
+            14 => self.nodes[node].iface.enable_progress(),
             _ => self.with_app(node, |app, tx| app.act(tx)),
         }
         let plan = &self.ledger.plan;
@@ -153,16 +123,22 @@ impl World {
         let made = nodes.map(|node| {
             let mut tx = self.nodes[node].iface.tx();
             let ep = if is_stock { tx.create_stock_ep() } else { tx.create_ep() }.ok()?;
+            assert_eq!(tx.am_short(ep, AmId::new(0), &[]), Err(SendError::NotConnected));
             Some((ep, EpAddress::from_bytes(&tx.ep_address(ep).unwrap().to_bytes()).unwrap()))
         });
         let ends: [Option<EndId>; 2] = [0, 1].map(|side| {
             let (ep, _) = made[side]?;
             self.with_app(nodes[side], |app, tx| {
-                if made[1 - side].is_none_or(|(_, other)| tx.connect_to_ep(ep, &other).is_err()) {
+                let Some((_, other)) = made[1 - side] else {
                     tx.destroy(ep);
                     return None;
+                };
+                match app.rng.u8(..4) {
+                    0 => tx.connect_to_ep(ep, &other).unwrap(),
+                    path => tx.connect_to_ep_via(ep, &other, PathIndex(path)).unwrap(),
                 }
-                let id = app.add_end(nodes[1 - side], ep, Origin::EpAddress);
+                assert!(tx.connect_to_ep(ep, &other).is_err(), "{ep:?} was connected twice");
+                let id = app.add_end(tx, nodes[1 - side], ep, Origin::EpAddress);
                 app.ledger.ends[id].is_stock |= is_stock;
                 let _ = app.send_any(tx, id);
                 Some(id)
@@ -178,11 +154,15 @@ impl World {
         self.ledger.trace(format_args!("calm"));
         self.is_lively = false;
         self.heal();
+        let outages = self.nodes.iter().map(|node| node.stalled_until.max(node.away_until));
+        self.ledger.calm_from = Some(outages.fold(self.ledger.network.now(), Time::max));
         if self.rng.bool() || self.ledger.plan.weather == Weather::Storm {
             self.ledger.network.set_impairments(Impairments::default());
         }
         self.on_each_node(|app, tx| {
-            app.state.ends.keys().for_each(|&ep| tx.resume(ep));
+            for id in Vec::from_iter(app.state.ends.values().copied()) {
+                app.set_paused(tx, id, false);
+            }
             app.release_kept();
             app.fire_triggers(tx);
             app.serve_requests(tx);
@@ -190,7 +170,7 @@ impl World {
         self.wait_for_ledger();
         for node in 0..self.nodes.len() {
             self.wait_until("flush_all", |world| {
-                world.with_app(node, |_, tx| tx.flush_all()) == Flush::Done
+                world.with_app(node, |app, tx| app.flush_all(tx)) == Flush::Done
             });
         }
         for id in 0..self.ledger.ends.len() {
@@ -224,6 +204,10 @@ impl World {
             self.progress(node);
             self.check_empty(node);
         }
+        for (id, end) in self.ledger.ends.iter_mut().enumerate() {
+            let mut lent = end.ops.iter_mut().flat_map(|op| &mut op.lent);
+            assert!(lent.all(|buf| buf.get_mut().is_some()), "end {id} has kept a buffer");
+        }
     }
 
     /// False once nothing at all is left to happen.
@@ -235,18 +219,6 @@ impl World {
         }
         let usage: Vec<_> = self.nodes.iter_mut().map(|node| node.iface.tx().usage()).collect();
         panic!("the network never falls quiet: {usage:?}");
-    }
-
-    fn check_empty(&mut self, node: usize) {
-        let Node { iface, state, .. } = &mut self.nodes[node];
-        let (usage, mut empty) = (iface.tx().usage(), Usage::default());
-        empty.pool_bytes = usage.pool_bytes;
-        // A stock peer's connection numbers are remembered.
-        empty.peers = if self.ledger.plan.has_stock { usage.peers } else { 0 };
-        assert_eq!(usage, empty, "node {node} holds something still");
-        let (count, seen) = (iface.tx().count(state.counter).unwrap(), state.count_seen);
-        assert_eq!(count.succeeded + count.failed, state.counted, "node {node} has miscounted");
-        assert!(count.succeeded >= seen.succeeded && count.failed >= seen.failed);
     }
 
     fn wait_for_ledger(&mut self) {
@@ -303,89 +275,6 @@ impl World {
         self.ledger.network.take_ready(&mut self.ready);
         for NodeId(number) in self.ready.drain(..) {
             self.nodes[number as usize - 1].due = self.ledger.network.now();
-        }
-    }
-
-    fn run_node(&mut self, node: usize, now: Time) {
-        self.nodes[node].due = Time::NEVER;
-        let Node { ref mut iface, away_until, .. } = self.nodes[node];
-        if now < away_until {
-            let _ = iface.arm(Interest::SendCompletion);
-            self.after_call(node);
-            // Its deadline may be zero for the application, which is not there.
-            self.nodes[node].due = away_until.min(now + self.ledger.plan.timeout / 100);
-            return;
-        }
-        if one_in(&mut self.rng, 50) {
-            let _ = iface.arm(Interest::Both);
-        }
-        self.progress(node);
-    }
-
-    fn progress(&mut self, node: usize) {
-        let (mut app, iface) = self.app(node);
-        match catch_unwind(AssertUnwindSafe(|| iface.progress(&mut app))) {
-            Err(panic) if !panic.is::<Interruption>() => resume_unwind(panic),
-            _ => app.collect_async_messages(),
-        }
-        self.after_call(node);
-    }
-
-    fn app(&mut self, node: usize) -> (App<'_>, &mut Iface) {
-        let Node { iface, state, .. } = &mut self.nodes[node];
-        let (ledger, rng, is_lively) = (&mut self.ledger, &mut self.rng, self.is_lively);
-        (App { node, state, ledger, rng, is_lively }, iface)
-    }
-
-    pub fn with_app<R>(
-        &mut self,
-        node: usize,
-        call: impl FnOnce(&mut App<'_>, &mut Tx<'_>) -> R,
-    ) -> R {
-        let (mut app, iface) = self.app(node);
-        let result = call(&mut app, &mut iface.tx());
-        self.after_call(node);
-        result
-    }
-
-    fn on_each_node(&mut self, call: impl Fn(&mut App<'_>, &mut Tx<'_>)) {
-        (0..self.nodes.len()).for_each(|node| self.with_app(node, &call));
-    }
-
-    pub fn after_call(&mut self, node: usize) {
-        let (now, settings) = (self.ledger.network.now(), &self.ledger.plan.nodes[node]);
-        let Node { iface, due, .. } = &mut self.nodes[node];
-        *due = iface.next_deadline().map_or(*due, |wait| (now + wait).min(*due));
-        let (usage, counters) = (iface.tx().usage(), iface.tx().counters());
-        assert!(usage.eps <= settings.max_num_eps && usage.half_open <= settings.max_half_open);
-        assert!(usage.reorder_bytes <= settings.max_reorder);
-        assert!(usage.reassembly_bytes <= settings.max_reassembly.max(settings.max_message_size));
-        assert_eq!(counters.drops.malformed, 0);
-        self.ledger.histories[node].was_full |= counters.busy > 0;
-        self.ledger.histories[node].was_over_limit |= counters.drops.over_limit > 0;
-        self.equip_new_ends();
-        self.audit_memory();
-    }
-
-    fn equip_new_ends(&mut self) {
-        for end in &mut self.ledger.ends[self.equipped..] {
-            let contents = payload(Token(self.rng.u64(..)), WRITABLE.end);
-            let key = self.nodes[end.peer].iface.tx().expose(contents.clone(), Rights::ALL);
-            end.memory = Some(Model::new(key.unwrap(), contents));
-        }
-        self.equipped = self.ledger.ends.len();
-    }
-
-    fn audit_memory(&mut self) {
-        self.ledger.to_audit.dedup();
-        for id in self.ledger.to_audit.drain(..) {
-            let end = &mut self.ledger.ends[id];
-            let due = end.confirmed.max(end.arrived[0]).max(end.arrived[1]);
-            if let Some(model) = end.memory.as_mut().filter(|model| !model.is_stale) {
-                let mut tx = self.nodes[end.peer].iface.tx();
-                let is_right = model.explains(&tx.memory(model.key).unwrap(), due);
-                assert!(is_right, "end {id}: its accesses were not applied once and in order");
-            }
         }
     }
 }
