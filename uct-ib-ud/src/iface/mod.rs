@@ -6,6 +6,8 @@
 mod active;
 mod agenda;
 mod async_handler;
+#[cfg(any(test, fuzzing))]
+mod awkward;
 mod common;
 mod conn;
 mod connections;

@@ -16,6 +16,7 @@ const OFFER_LEN: usize = 32;
 const MAGIC: &[u8] = b"uct-ud+\0";
 const MARKER: u64 = 0xFF_FFFE;
 const NO_EP: u64 = 0xFF_FFFF;
+const AM: u64 = 0x01;
 const CONTROL: u64 = 0x20;
 const ACK_REQUEST: u64 = 0x02;
 /// The number before an extended connection's first.
@@ -145,10 +146,14 @@ impl Knowledge {
         (from, to, bytes)
     }
 
-    /// The reply to a recent request.
+    /// The reply to a recent request, or a stock message that has overtaken it.
     pub fn reply(&self, script: &mut Script<'_>) -> Option<Forged> {
         let request = self.requests.get(script.below(self.requests.len()))?;
         let mut bytes = Vec::new();
+        if script.below(8) == 7 {
+            put(&mut bytes, &[(request.from.ep, 3), (AM, 1), (script.near(1), 2), (1, 2)]);
+            return Some((request.to, request.from.node, bytes));
+        }
         put(&mut bytes, &[(request.from.ep, 3), (CONTROL | ACK_REQUEST, 1), (script.near(1), 2)]);
         put(&mut bytes, &[(script.near(1), 2), (2, 4), (script.near(0), 3)]);
         bytes.resize(CONTROL_END, 0);
@@ -221,7 +226,6 @@ fn extended(script: &mut Script<'_>, victim: &mut Victim, keys: &[RemoteKey]) ->
 }
 
 fn stock(script: &mut Script<'_>, victim: &mut Victim) -> Vec<u8> {
-    const AM: u64 = 1;
     const NAK: u64 = 0x08;
     const PUT: u64 = 0x10;
     let id = script.below(8) as u64;

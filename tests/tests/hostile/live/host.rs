@@ -1,5 +1,6 @@
 //! An iface and its application, which does whatever it is told and checks what it sees.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -11,7 +12,7 @@ use uct_ib_ud::{
 };
 
 use super::script::Script;
-use super::{MTU, NODES, TIMEOUT};
+use super::{MTU, NODES, TIMEOUT, USUAL_GET};
 
 const SERVICE: ServiceId = ServiceId(1);
 const LISTEN: Listen = Listen { address: None, backlog: 2, single_use: false };
@@ -63,7 +64,9 @@ impl App {
 impl Handler for App {
     fn message(&mut self, tx: &mut Tx<'_>, message: Message<'_>) {
         let ep = message.ep();
-        assert!(message.data().len() <= MAX_MESSAGE);
+        let (start, len) = (message.data().as_ptr().addr(), message.data().len());
+        assert!(len <= MAX_MESSAGE);
+        assert!(len == 0 || !len.is_multiple_of(8) || start.is_multiple_of(8), "unaligned");
         if !self.eps.contains(&ep) {
             self.eps.push(ep);
         }
@@ -88,7 +91,10 @@ impl Handler for App {
         }
     }
 
-    fn writable(&mut self, tx: &mut Tx<'_>, ep: Ep, _: Token) -> Pending {
+    fn writable(&mut self, tx: &mut Tx<'_>, ep: Ep, request: Token) -> Pending {
+        if request.0 % 4 == 3 {
+            tx.destroy(ep);
+        }
         match tx.am_short(ep, AmId::new(0), b"pending") {
             Err(uct_ib_ud::SendError::NoResource) => Pending::Later,
             _ => Pending::Done,
@@ -96,10 +102,22 @@ impl Handler for App {
     }
 }
 
-fn settings(flavour: u8, options: u8) -> Settings {
+/// How an iface is opened. Zeros are the most ordinary choices.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub node: NodeId,
+    pub is_stock: bool,
+    /// Each bit changes some settings.
+    pub options: u8,
+    /// Each bit gives the link a habit of real ones, which takes `--cfg fuzzing`.
+    #[cfg_attr(not(fuzzing), expect(dead_code))]
+    pub habits: u8,
+}
+
+fn settings(Setup { is_stock, options, .. }: Setup) -> Settings {
     let has = |bit: u8| options >> bit & 1 != 0;
     let mut settings = Settings::default();
-    settings.dialect = if flavour & 3 == 3 { Dialect::Stock } else { Dialect::Extended };
+    settings.dialect = if is_stock { Dialect::Stock } else { Dialect::Extended };
     (settings.timeout, settings.linger_timeout) = (TIMEOUT, TIMEOUT);
     (settings.timer_tick, settings.min_poke_time) = (TIMEOUT / 8, TIMEOUT / 8);
     (settings.tx_bufs_grow, settings.rx_bufs_grow) = (16, 16);
@@ -115,6 +133,7 @@ fn settings(flavour: u8, options: u8) -> Settings {
         (settings.max_reorder, settings.max_deferred, settings.max_kept) = (700, 200, 200);
         (settings.max_reassembly, settings.max_num_eps) = (1000, 6);
     }
+    settings.timeout *= if has(6) { 500 } else { 1 };
     settings.max_window = if has(2) { 4 } else { settings.max_window };
     settings.keepalive_interval = has(3).then_some(TIMEOUT / 2);
     (settings.hold, settings.pack) = (!has(4), !has(5));
@@ -123,17 +142,23 @@ fn settings(flavour: u8, options: u8) -> Settings {
 
 pub struct Host {
     pub iface: Iface,
-    /// Plain bytes, bytes that are only for reading, and atomics of each width.
+    /// Plain bytes, bytes that are only for reading, atomics of each width, and foreign memory.
     pub keys: Vec<RemoteKey>,
     app: App,
     counter: Counter,
     limits: Settings,
+    pub setup: Setup,
+    _foreign: Vec<u8>,
 }
 
 impl Host {
-    pub fn open(network: &Network, node: NodeId, flavour: u8, options: u8) -> Self {
-        let limits = settings(flavour, options);
-        let mut iface = Iface::open_simulated(network, node, &limits).unwrap();
+    pub fn open(network: &Network, setup: Setup) -> Self {
+        let limits = settings(setup);
+        #[cfg(fuzzing)]
+        let mut iface = Iface::open_awkward(network, setup.node, &limits, setup.habits).unwrap();
+        #[cfg(not(fuzzing))]
+        let mut iface = Iface::open_simulated(network, setup.node, &limits).unwrap();
+        let mut foreign = vec![0; 100];
         iface.set_async_handler([AmId::new(7)], |tx: &mut Tx<'_>, message: Message<'_>| {
             let _ = tx.am_short(message.ep(), AmId::new(0), message.data());
         });
@@ -143,10 +168,12 @@ impl Host {
             tx.expose(READ_ONLY.to_vec(), Rights::READ),
             tx.expose_atomics(Arc::<[_]>::from([0, 0].map(AtomicU32::new))),
             tx.expose_atomics(Arc::<[_]>::from([0, 0].map(AtomicU64::new))),
+            // SAFETY: the vector is dropped after the iface, and nothing else touches its bytes.
+            unsafe { tx.expose_foreign(NonNull::from(&mut foreign[..]), Rights::ALL) },
         ];
         assert_eq!(tx.listen(SERVICE, LISTEN).is_ok(), limits.dialect == Dialect::Extended);
         let (keys, counter) = (keys.map(Result::unwrap).into(), tx.create_counter());
-        Self { iface, keys, app: App::default(), counter, limits }
+        Self { iface, keys, app: App::default(), counter, limits, setup, _foreign: foreign }
     }
 
     pub fn own(&mut self, ep: Ep) {
@@ -188,7 +215,10 @@ impl Host {
             }
             20 => drop(tx.put_zcopy(ep, script.pick(keys).at(0), data.into(), Notify::NONE)),
             21 => drop(tx.put_short(ep, place, &data, Notify::NONE)),
-            22 => has_started = tx.get(ep, script.pick(keys).at(0), data.into(), token).is_ok(),
+            22 => {
+                let (from, into) = (script.pick(keys).at(0), vec![0; USUAL_GET].into());
+                has_started = tx.get(ep, from, into, token).is_ok();
+            }
             23 => drop(tx.atomic(ep, place, Width::U32, AtomicOp::Swap(1), counter)),
             24 => {
                 tx.defer(counter, len as u64 % 3, ep, Operation::Send(id, data.into()), token);
@@ -198,6 +228,11 @@ impl Host {
             26 => drop(tx.pending_add(ep, token)),
             27 => tx.cancel(ep),
             28 => drop(tx.flush_all()),
+            29 => drop(tx.flush(ep, Notify::NONE)),
+            30 => {
+                let get = |_| tx.get(ep, place, vec![0; 8].into(), Notify::NONE);
+                let _ = (0..len / 7).try_for_each(get);
+            }
             _ => self.administer(script),
         }
         self.app.open.extend(has_started.then_some(token));
@@ -257,13 +292,13 @@ impl Host {
             let timer = self.iface.next_deadline().map(|wait| network.now() + wait);
             let Some(next) = timer.into_iter().chain(network.next_event()).min() else { break };
             // In strides, since most of the time would otherwise go to probes that nobody answers.
-            network.advance_to(next.max(network.now() + TIMEOUT / 4));
+            network.advance_to(next.max(network.now() + self.limits.timeout / 4));
         }
         self.progress();
         let usage = self.iface.tx().usage();
         let mut empty = Usage::default();
-        // A stock peer's connection numbers are remembered.
-        (empty.pool_bytes, empty.peers) = (usage.pool_bytes, usage.peers.min(NODES.len()));
+        // A stock peer's connection numbers are remembered, for each path.
+        (empty.pool_bytes, empty.peers) = (usage.pool_bytes, usage.peers.min(2 * NODES.len()));
         assert_eq!(usage, empty);
         assert_eq!(self.app.open, [], "every operation ends");
         assert_eq!(*self.iface.tx().memory(self.keys[1]).unwrap(), READ_ONLY);

@@ -1,6 +1,7 @@
 //! Two live ifaces whose traffic is forged, damaged and replayed, as a script of bytes directs.
 
 mod forge;
+#[allow(unsafe_code)]
 mod host;
 mod records;
 mod script;
@@ -9,11 +10,11 @@ mod tap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use uct_ib_ud::sim::{Config, Network, NodeId, Verdict};
-use uct_ib_ud::{Interest, RemoteKey};
+use uct_ib_ud::sim::{Config, Impairments, Network, NodeId, Verdict};
+use uct_ib_ud::{DeviceEvent, Interest, RemoteKey};
 
 use forge::{Forged, Knowledge};
-use host::Host;
+use host::{Host, Setup};
 use script::Script;
 use tap::{Damage, Tap};
 
@@ -23,6 +24,8 @@ const TIMEOUT: Duration = Duration::from_millis(4);
 const HOP: Duration = Duration::from_micros(6);
 /// The ifaces are on the first two. Only the forger speaks for the others.
 const NODES: [NodeId; 4] = [NodeId(1), NodeId(2), NodeId(3), NodeId(4)];
+/// The length of some gets, so that the forger can answer them. It takes two datagrams.
+const USUAL_GET: usize = 600;
 const MAX_STEPS: usize = 200;
 /// Datagrams in all of a script's floods: enough to pass the limit on unanswered gets.
 const MAX_FLOOD: usize = 128;
@@ -32,27 +35,30 @@ const MAX_HEAP: u64 = 2 << 20;
 struct World {
     network: Network,
     tap: Arc<Mutex<Tap>>,
-    hosts: [Host; 2],
+    hosts: Vec<Host>,
     keys: [Vec<RemoteKey>; 2],
     flooded: usize,
 }
 
 impl World {
     /// Each iface has begun to connect to the other.
-    fn new(flavour: u8, options: u8) -> Self {
+    fn new(script: &mut Script<'_>) -> Self {
+        let (flavour, options, habits) = (script.byte(), script.byte(), script.byte());
         let network = Network::new(Config { mtu: MTU as u16, ..Config::default() });
         assert_eq!(NODES.map(|_| network.add_node()), NODES);
         let tap = Arc::new(Mutex::new(Tap::default()));
         let shared = tap.clone();
         network.set_filter(move |datagram| shared.lock().unwrap().filter(datagram));
         let hosts = [0, 1].map(|side| {
-            let mut host = Host::open(&network, NODES[side], flavour >> (2 * side), options);
+            let is_stock = flavour >> (2 * side) & 3 == 3;
+            let mut host =
+                Host::open(&network, Setup { node: NODES[side], is_stock, options, habits });
             let ep = host.iface.tx().connect(&NODES[1 - side].address()).unwrap();
             host.own(ep);
             host
         });
         let keys = [0, 1].map(|side| hosts[side].keys.clone());
-        let mut world = Self { network, tap, hosts, keys, flooded: 0 };
+        let mut world = Self { network, tap, hosts: hosts.into(), keys, flooded: 0 };
         world.pass_time(usize::from(flavour >> 6) * 2, HOP);
         world
     }
@@ -77,7 +83,8 @@ impl World {
             8 => self.pass_time(1, TIMEOUT / 256 * script.byte().into()),
             9 => {
                 self.network.advance(HOP);
-                let _ = self.hosts[side].iface.arm(Interest::Both);
+                let interests = [Interest::Both, Interest::Receive, Interest::SendCompletion];
+                let _ = self.hosts[side].iface.arm(interests[usize::from(step >> 5 & 3) % 3]);
             }
             10 => self.network.inject(NODES[other], NODES[side], script.bytes()),
             11 => self.tap().fates = vec![Verdict::Drop; script.below(4)],
@@ -92,7 +99,7 @@ impl World {
             17 => self.pair(script),
             // The forger can then take over a connection without being contradicted.
             18 => self.network.cut(NODES[other], NODES[side]),
-            19 => self.network.heal(),
+            19 => self.upset(script, side),
             20 => self.flood(script),
             21 | 22 => self.send(Some(Knowledge::request(script, NODES[side])), step),
             23 | 24 => {
@@ -118,6 +125,29 @@ impl World {
         self.pass_time(if step & 0x40 == 0 { 2 } else { 0 }, HOP);
     }
 
+    fn upset(&mut self, script: &mut Script<'_>, side: usize) {
+        match script.below(8) {
+            4 => self
+                .network
+                .set_impairments(Impairments { path_mtu: Some(300), ..Impairments::default() }),
+            5 => {
+                let event = script.pick(&[
+                    DeviceEvent::PortDown,
+                    DeviceEvent::PortUp,
+                    DeviceEvent::QpError,
+                ]);
+                self.network.device_event(NODES[side], event);
+            }
+            6 => {
+                // The iface restarts on the same address.
+                let setup = self.hosts.remove(side).setup;
+                self.hosts.insert(side, Host::open(&self.network, setup));
+                self.keys[side] = self.hosts[side].keys.clone();
+            }
+            _ => self.network.heal(),
+        }
+    }
+
     fn replay(&mut self, script: &mut Script<'_>) {
         let seen = &self.tap().seen;
         if let Some((from, to, mut bytes)) = seen.get(script.below(seen.len())).cloned() {
@@ -141,7 +171,8 @@ impl World {
     /// Connects two endpoints by their addresses. One may be left unconnected.
     fn pair(&mut self, script: &mut Script<'_>) {
         let choice = script.byte();
-        let made = self.hosts.each_mut().map(|host| {
+        let made = [0, 1].map(|side| {
+            let host = &mut self.hosts[side];
             let mut tx = host.iface.tx();
             let ep = if choice & 1 == 0 { tx.create_ep() } else { tx.create_stock_ep() }.ok()?;
             let address = tx.ep_address(ep).unwrap();
@@ -168,7 +199,7 @@ impl World {
 pub fn run(input: &[u8]) {
     let heap = allocation_counter::measure(|| {
         let mut script = Script(input);
-        let mut world = World::new(script.byte(), script.byte());
+        let mut world = World::new(&mut script);
         for _ in 0..MAX_STEPS {
             if !script.0.is_empty() {
                 world.step(&mut script);

@@ -2,9 +2,9 @@
 
 use uct_ib_ud::RemoteKey;
 
-use super::MTU;
 use super::forge::put;
 use super::script::Script;
+use super::{MTU, USUAL_GET};
 
 /// Appends up to three records. The last may be repeated until the datagram is full.
 pub fn write(script: &mut Script<'_>, datagram: &mut Vec<u8>, keys: &[RemoteKey]) {
@@ -37,7 +37,11 @@ fn record(script: &mut Script<'_>, datagram: &mut Vec<u8>, keys: &[RemoteKey]) {
         _ => {}
     }
     let room = MTU.saturating_sub(datagram.len() + 8 + parameters.len());
-    let whole = if matches!(kind, 4..=7 | 12) { 0 } else { script.len() };
+    let whole = match kind {
+        4..=7 | 12 => 0,
+        8 if arg > 0 => USUAL_GET,
+        _ => script.len(),
+    };
     let mut len = whole.min(room);
     let word = match kind {
         0 => script.near(1),
