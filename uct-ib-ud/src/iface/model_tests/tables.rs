@@ -1,8 +1,9 @@
-//! Counters, peers and listeners, against lists that are searched from end to end.
+//! Counters, peers, listeners and connection numbers, against lists that are searched from end to end.
 
 use std::time::Duration;
 
 use super::{STEPS, for_each_seed};
+use crate::iface::connections::Connections;
 use crate::iface::event::{Count, Counter, Ep, Token};
 use crate::iface::job::Transfer;
 use crate::iface::listeners::{Listen, Listener, Listeners};
@@ -11,7 +12,7 @@ use crate::iface::tally::Tallies;
 use crate::proto::congestion::Limits;
 use crate::sim::NodeId;
 use crate::wire::address::PathIndex;
-use crate::wire::number::EpId;
+use crate::wire::number::{ConnSn, EpId};
 use crate::wire::record::{Record, Refusal, ServiceId};
 
 /// A deferred operation: its counter, its threshold and its token.
@@ -113,21 +114,94 @@ fn a_backlog_counts_the_requests_that_are_undecided() {
     for_each_seed(|rng| {
         let (mut listeners, mut model) = (Listeners::default(), Vec::new());
         let options = Listen { backlog: rng.usize(..5), ..Listen::default() };
-        let open = |service| (ServiceId(service), Some(Listener { options, waiting: 0 }));
-        listeners.services.extend([open(0), open(1), (ServiceId(2), None)]);
+        let mut refusals = [Some(Refusal::UnknownService); 3];
         for _ in 0..STEPS {
-            let (ep, service) = (EpId(rng.u32(..12)), rng.u64(..4));
+            let (ep, service) = (EpId(rng.u32(..12)), ServiceId(rng.u64(..3)));
+            let refusal = &mut refusals[service.0 as usize];
+            match (rng.u8(..16), *refusal) {
+                (0..4, Some(_)) => {
+                    listeners.services.insert(service, Listener { options, waiting: 0 });
+                    *refusal = None;
+                }
+                (0, None) => {
+                    model.sort_by_key(|&(ep, _)| ep);
+                    let waiting = model.extract_if(.., |(_, other)| *other == service);
+                    assert_eq!(
+                        listeners.close(service),
+                        waiting.map(|(ep, _)| ep).collect::<Vec<_>>()
+                    );
+                    *refusal = Some(Refusal::ListenerClosed);
+                }
+                _ => {}
+            }
             let was_waiting = model.extract_if(.., |(other, _)| *other == ep).count() > 0;
             assert_eq!(listeners.decide(ep).is_some(), was_waiting);
             let ahead = model.iter().filter(|&&(_, other)| other == service).count();
-            let expected = match service {
-                2 => Err(Refusal::ListenerClosed),
-                3 => Err(Refusal::UnknownService),
-                _ if ahead == options.backlog => Err(Refusal::BacklogFull),
-                _ => Ok(()),
-            };
-            assert_eq!(listeners.admit(ep, ServiceId(service)), expected);
-            model.extend(expected.map(|()| (ep, service)));
+            let expected = refusal.or((ahead == options.backlog).then_some(Refusal::BacklogFull));
+            assert_eq!(listeners.admit(ep, service).err(), expected);
+            model.extend(expected.is_none().then_some((ep, service)));
+        }
+    });
+}
+
+/// What an endpoint is to its connection number.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Holder,
+    Heir,
+    Displaced,
+}
+
+#[test]
+fn a_number_passes_to_its_heir_when_that_is_confirmed_or_the_holder_ends() {
+    for_each_seed(|rng| {
+        // Endpoint `i` only ever has number `i % 3`.
+        let (mut connections, mut roles) = (Connections::default(), [Role::Displaced; 12]);
+        let number = |index: usize| (PeerId::NOBODY, ConnSn(index as u32 % 3));
+        let find = |roles: &[Role], index: usize, role| {
+            (index % 3..roles.len()).step_by(3).find(|&other| roles[other] == role)
+        };
+        let appoint = |roles: &mut [Role], index: usize, role| {
+            find(roles, index, role).into_iter().for_each(|old| roles[old] = Role::Displaced);
+            roles[index] = role;
+        };
+        for _ in 0..STEPS {
+            let index = rng.usize(..roles.len());
+            let (id, role, heir) =
+                (EpId(index as u32), roles[index], find(&roles, index, Role::Heir));
+            match rng.u8(..4) {
+                0 | 1 if role == Role::Displaced => {
+                    let role = if rng.bool() { Role::Holder } else { Role::Heir };
+                    let set = if role == Role::Holder {
+                        Connections::assign
+                    } else {
+                        Connections::name_heir
+                    };
+                    set(&mut connections, number(index), id);
+                    appoint(&mut roles, index, role);
+                }
+                0 => {
+                    connections.on_confirmed(number(index), id);
+                    appoint(&mut roles, index, Role::Holder);
+                }
+                _ => {
+                    connections.on_ended(number(index), id);
+                    match (role, heir) {
+                        (Role::Holder, Some(heir)) => appoint(&mut roles, heir, Role::Holder),
+                        (Role::Holder, None) => {}
+                        _ => roles[index] = Role::Displaced,
+                    }
+                    if rng.bool() {
+                        connections.on_freed(number(index), id);
+                        roles[index] = Role::Displaced;
+                    }
+                }
+            }
+            for index in 0..3 {
+                let found = [connections.holder(number(index)), connections.heir(number(index))];
+                let expected = [Role::Holder, Role::Heir].map(|role| find(&roles, index, role));
+                assert_eq!(found.map(|id| id.map(EpId::index)), expected);
+            }
         }
     });
 }
