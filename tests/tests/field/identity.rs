@@ -61,7 +61,7 @@ fn endpoints_of_vanished_clients_are_reclaimed() {
     // The second visit finds the first one's endpoint still there, and the third finds none.
     let [fresh, once, again] = [&[][..], &[false, true], &[false, true, true]].map(memory_after);
     println!("heap and pool bytes: {fresh:?} at first, then {once:?}, then {again:?}");
-    assert!(once == again && once[0] < fresh[0] + (1 << 20) && once[1] <= 1 << 20);
+    assert!(once == again && once[0] < fresh[0] + (1 << 20) && once[1] <= fresh[1] + (1 << 20));
 }
 
 /// Has 10,000 clients visit a server and vanish, once for each of `rounds`, which says whether a

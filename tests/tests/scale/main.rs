@@ -6,8 +6,9 @@ use std::alloc::System;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use uct_ib_ud::Flush;
-use ud_tests::cluster::{Population, SECOND};
+use uct_ib_ud::sim::Verdict;
+use uct_ib_ud::{Flush, Token};
+use ud_tests::cluster::{Cluster, MS, Population, SECOND};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -56,4 +57,38 @@ fn idle_endpoints_need_no_attention() {
     cluster.run_for(3600 * SECOND);
     assert!(cluster.runs(*hub) - runs <= 2);
     assert_eq!(cluster.tx(*hub).flush_all(), Flush::Done);
+}
+
+#[test]
+fn closing_a_crowd_at_once_takes_few_buffers_and_probes() {
+    const EPS: usize = 50_000;
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    let eps: Vec<_> = (0..EPS).map(|_| cluster.start_connect(a, b)).collect();
+    cluster.run_until(SECOND, |cluster| cluster.app(a).connected == EPS);
+    // A slow path, on which most of them wait far beyond their alarms.
+    cluster.network.set_filter(|_| Verdict::Delay(MS));
+    eps.into_iter().for_each(|ep| cluster.tx(a).close(ep, 60 * SECOND, Token(0)).unwrap());
+    cluster.run_until(60 * SECOND, |cluster| cluster.app(a).done.len() == EPS);
+    assert!(cluster.app(a).done.iter().all(|done| done.result.is_ok()));
+    let (pools, probes) = (cluster.usage(a).pool_bytes, cluster.tx(a).counters().probes_sent);
+    assert!(pools < 20 << 20 && probes < EPS as u64 / 10, "{pools} bytes, {probes} probes");
+}
+
+#[test]
+fn a_pause_of_the_peer_draws_few_probes_however_many_endpoints_wait() {
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    for ep in [(); 1000].map(|()| cluster.connect(a, b)) {
+        cluster.send(a, ep, 20, 4000);
+    }
+    cluster.run_for(2 * MS);
+    let before = cluster.tx(a).counters();
+    cluster.stall(b, 5 * MS);
+    cluster.run_until(SECOND, |cluster| cluster.app(b).messages == 20_000);
+    let after = cluster.tx(a).counters();
+    let probes = after.probes_sent - before.probes_sent;
+    assert!(probes < 200 && after.resends == before.resends, "{probes} probes, {after:?}");
 }

@@ -186,11 +186,16 @@ impl Active {
 
     /// Whether nothing can go on without a packet from the peer.
     pub fn depends_on_peer(&self) -> bool {
-        !self.window.is_empty()
-            || !self.awaited.is_empty()
+        // What still waits for its turn has asked nothing yet, and a crowd of those must not probe.
+        let has_asked = if self.status.listed.at_peer {
+            self.awaited.front().is_some_and(|awaited| awaited.seq <= self.window.last())
+        } else {
+            !self.awaited.is_empty() || self.closing.is_some()
+        };
+        has_asked
+            || !self.window.is_empty()
             || !self.reorder.is_empty()
             || self.assembly.is_some()
-            || self.closing.is_some()
             || self.status.is_stuck
     }
 
@@ -207,6 +212,7 @@ impl Active {
     pub fn is_idle(&self) -> bool {
         self.is_flushed()
             && !self.depends_on_peer()
+            && self.closing.is_none()
             && self.replies.is_empty()
             && self.posted.is_empty()
             && self.status.ack == AckOwed::No

@@ -61,6 +61,8 @@ pub(super) struct Peer {
     /// These wait for the congestion window, or for the route, in turn.
     pub waiting: VecDeque<Waiter>,
     pub is_scheduled: bool,
+    /// Probes after a silence, on all its endpoints, since it last acknowledged anything.
+    pub unanswered_probes: u8,
     pub next_sample: Time,
     /// The longest datagram that the path is known to carry.
     pub mtu: u16,
@@ -107,6 +109,7 @@ impl Peer {
             route: RouteState::Closed,
             waiting: VecDeque::new(),
             is_scheduled: false,
+            unanswered_probes: 0,
             next_sample: Time(0),
             mtu: MIN_MTU,
             max_mtu: MIN_MTU,

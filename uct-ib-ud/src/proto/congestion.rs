@@ -61,7 +61,9 @@ pub(crate) struct Limits {
     pub budget: Duration,
 }
 
-#[derive(Clone, Debug)]
+/// Packed, since each peer has one.
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
 pub(crate) struct Congestion {
     window: f32,
     /// `window`, rounded down.

@@ -98,6 +98,7 @@ impl Conn<'_> {
             self.again().finish_operation(completion, result);
         }
         self.active.status.watchdog.on_progress();
+        self.peer.unanswered_probes = 0;
         self.active.status.probe = self
             .active
             .status
@@ -124,6 +125,7 @@ impl Conn<'_> {
     }
 
     pub(super) fn on_sack(&mut self, header: &extended::Header, sack: Sack<'_>) {
+        self.peer.unanswered_probes = 0;
         let echo = header.echo.restore(self.ep.serial);
         let probe = self.active.status.probe.take_if(|probe| echo >= *probe);
         // The usual ack shows no gap. One behind a resent datagram shows when that has arrived.

@@ -19,6 +19,9 @@ const IDLE_GRACE: Duration = Duration::from_millis(1);
 /// A handshake is repeated whole, and a host may take this long to notice one.
 const LEAST_HANDSHAKE_WAIT: Duration = Duration::from_millis(2);
 
+/// A peer that has let this many go unanswered is only away. Probes from each of a thousand
+/// endpoints would push the data out of its receive queue.
+const MOST_EARLY_PROBES: u8 = 16;
 /// A silence this long may mean that the peer's MAC address has changed.
 const STALE_ROUTE: Duration = Duration::from_secs(1);
 
@@ -137,15 +140,18 @@ impl Conn<'_> {
             self.common.outbox.link.renew_route(self.ep.peer.route());
         }
         // One silent endpoint must not keep the others from a peer that is alive.
-        if self.is_shaking_hands()
-            || self.active.status.watchdog.silence() >= self.common.params.timing.tick
-        {
+        let is_long = self.active.status.watchdog.silence() >= self.common.params.timing.tick;
+        if self.is_shaking_hands() || is_long {
             self.discharge(u32::MAX);
         }
         if self.is_shaking_hands() {
             self.active.status.handshake_due = true;
             return self.schedule();
         }
+        if !is_long && self.peer.unanswered_probes >= MOST_EARLY_PROBES {
+            return;
+        }
+        self.peer.unanswered_probes = self.peer.unanswered_probes.saturating_add(1);
         self.active.status.went_back = None;
         // UCX answers no probe until it has our connect reply.
         if self.ep.is_stock()

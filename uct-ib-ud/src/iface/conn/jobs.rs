@@ -35,6 +35,10 @@ impl Conn<'_> {
             {
                 return Ok(());
             }
+            if self.is_one_too_many() && self.common.agenda.quantum == 0 {
+                self.common.agenda.schedule_peer(self.ep.peer, self.peer);
+                return Err(self.wait_at_peer());
+            }
             let queue = if is_reply { &mut self.active.replies } else { &mut self.active.jobs };
             let mut transfer = match queue.pop_front() {
                 Some(Job::Transfer(transfer)) => transfer,

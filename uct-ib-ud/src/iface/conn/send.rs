@@ -18,8 +18,6 @@ const _: () = assert!(MAX_ZCOPY_HEADER + record::HEADER_LEN <= MAX_PREFIX);
 pub(crate) const MESSAGE_OVERHEAD: usize = extended::HEADER_LEN + record::HEADER_LEN;
 /// The most operations that queue on one endpoint.
 const MAX_JOBS: usize = 256;
-/// The most endpoints that wait to send before others are refused a first datagram.
-const MAX_WAITING: usize = 2048;
 
 impl From<Blocked> for SendError {
     fn from(_: Blocked) -> Self {
@@ -57,14 +55,10 @@ impl Conn<'_> {
             && self.active.replies.is_empty()
     }
 
-    /// Each endpoint that waits with an open datagram holds a whole buffer, however little is in
-    /// it. Pending requests are exempt: they were told that it is their turn.
+    /// Pending requests are exempt: they were told that it is their turn.
     #[inline(always)]
-    fn is_one_too_many(&self) -> bool {
-        let agenda = &self.common.agenda;
-        !self.active.packer.is_open()
-            && agenda.ready.len() + self.peer.waiting.len() >= MAX_WAITING
-            && agenda.pending_turn.is_none()
+    fn must_wait_for_others(&self) -> bool {
+        self.is_one_too_many() && self.common.agenda.pending_turn.is_none()
     }
 
     /// Whether a send is likely to succeed. If not, the endpoint will be pumped when that changes.
@@ -134,7 +128,7 @@ impl Conn<'_> {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
         self.check_size(len)?;
-        if !self.is_clear() || self.is_one_too_many() {
+        if !self.is_clear() || self.must_wait_for_others() {
             return Err(SendError::NoResource);
         }
         if self.ep.is_stock() {
@@ -181,7 +175,7 @@ impl Conn<'_> {
         {
             return self.again().send_staged(record, len, notify, fill);
         }
-        if self.is_one_too_many() {
+        if self.must_wait_for_others() {
             return Err(SendError::NoResource);
         }
         self.make_room(size)?;

@@ -107,7 +107,7 @@ impl Conn<'_> {
     }
 
     #[cold]
-    fn wait_at_peer(&mut self) -> Blocked {
+    pub(super) fn wait_at_peer(&mut self) -> Blocked {
         if !std::mem::replace(&mut self.active.status.listed.at_peer, true) {
             self.peer.waiting.push_back(Waiter::Ep(self.id));
         }
