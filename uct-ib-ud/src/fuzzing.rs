@@ -13,8 +13,17 @@ use crate::wire::{door, stock};
 
 /// Gives `input` to the parser that its first byte chooses.
 pub fn packets(input: &[u8]) {
-    const CHECKS: [fn(&[u8]) -> bool; 7] =
-        [datagram, records, sack, handshake, return_address, door_packet, grh_checks::identify];
+    const CHECKS: [fn(&[u8]) -> bool; 8] = [
+        datagram,
+        records,
+        sack,
+        handshake,
+        return_address,
+        door_packet,
+        grh_checks::identify,
+        // The fuzzer does not find the magic number by itself.
+        |rest| door_packet(&[b"UDDR\x01", rest].concat()),
+    ];
     if let Some((&choice, bytes)) = input.split_first() {
         CHECKS[usize::from(choice) % CHECKS.len()](bytes);
     }

@@ -75,6 +75,11 @@ fn a_live_iface_survives_forged_traffic() {
 }
 
 #[test]
+fn it_does_so_while_its_tables_grow_and_shrink_for_a_crowd() {
+    feed(40, |input| live::run_in_crowd(input, 1100), |rng| noise(rng, 600));
+}
+
+#[test]
 fn scripts_that_once_leaked_endpoints_leave_none() {
     live::run(include_bytes!("findings/leaked-ep-1.bin"));
     live::run(include_bytes!("findings/leaked-ep-2.bin"));

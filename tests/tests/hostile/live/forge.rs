@@ -134,16 +134,12 @@ impl Knowledge {
     /// A connect request to `to`. The first choice of sender has no iface to disown it.
     pub fn request(script: &mut Script<'_>, to: NodeId) -> Forged {
         let (from, address) = sender(script);
-        let (device, qpn) = address.split_at(address.len() - 3);
-        let conn_sn = script.pick(&[0, 1, 2, 1 << 31, (1 << 31) + 1, (1 << 31) - 1, u64::MAX]);
-        let mut bytes = Vec::new();
-        put(&mut bytes, &[(NO_EP, 3), (CONTROL | ACK_REQUEST, 1), (1, 2), (0, 2), (1, 4)]);
-        bytes.extend(qpn);
-        put(&mut bytes, &[(script.near(0), 3), (0, 2), (conn_sn, 4), (script.near(0), 1)]);
-        bytes.resize(CONTROL_END, 0);
-        bytes.extend(device);
-        offer(script, &mut bytes, 0);
-        (from, to, bytes)
+        (from, to, request(script, &address))
+    }
+
+    /// An ordinary connect request to the first iface.
+    pub fn request_from(from: NodeId) -> Forged {
+        (from, NODES[0], request(&mut Script(&[]), &from.address().to_bytes()))
     }
 
     /// The reply to a recent request, or a stock message that has overtaken it.
@@ -185,6 +181,19 @@ fn sender(script: &mut Script<'_>) -> (NodeId, Vec<u8>) {
             (node, node.address().to_bytes())
         }
     }
+}
+
+fn request(script: &mut Script<'_>, address: &[u8]) -> Vec<u8> {
+    let (device, qpn) = address.split_at(address.len() - 3);
+    let conn_sn = script.pick(&[0, 1, 2, 1 << 31, (1 << 31) + 1, (1 << 31) - 1, u64::MAX]);
+    let mut bytes = Vec::new();
+    put(&mut bytes, &[(NO_EP, 3), (CONTROL | ACK_REQUEST, 1), (1, 2), (0, 2), (1, 4)]);
+    bytes.extend(qpn);
+    put(&mut bytes, &[(script.near(0), 3), (0, 2), (conn_sn, 4), (script.near(0), 1)]);
+    bytes.resize(CONTROL_END, 0);
+    bytes.extend(device);
+    offer(script, &mut bytes, 0);
+    bytes
 }
 
 fn offer(script: &mut Script<'_>, bytes: &mut Vec<u8>, echo: u64) {

@@ -37,6 +37,8 @@ enum Policy {
 struct App {
     eps: Vec<Ep>,
     kept: Vec<Buf>,
+    /// One kind of message revokes it.
+    key: Option<RemoteKey>,
     policy: Policy,
     held: Vec<ConnectionRequest>,
     /// Operations that are still to end.
@@ -76,6 +78,7 @@ impl Handler for App {
             3 => tx.destroy(ep),
             4 => drop(tx.close(ep, TIMEOUT, Notify::NONE)),
             5 => tx.pause(ep),
+            6 => drop(self.key.and_then(|key| tx.revoke(key))),
             _ => {}
         }
     }
@@ -107,6 +110,8 @@ impl Handler for App {
 pub struct Setup {
     pub node: NodeId,
     pub is_stock: bool,
+    /// How many endpoints the limits leave for a crowd.
+    pub crowd: usize,
     /// Each bit changes some settings.
     pub options: u8,
     /// Each bit gives the link a habit of real ones, which takes `--cfg fuzzing`.
@@ -114,7 +119,7 @@ pub struct Setup {
     pub habits: u8,
 }
 
-fn settings(Setup { is_stock, options, .. }: Setup) -> Settings {
+fn settings(Setup { is_stock, options, crowd, .. }: Setup) -> Settings {
     let has = |bit: u8| options >> bit & 1 != 0;
     let mut settings = Settings::default();
     settings.dialect = if is_stock { Dialect::Stock } else { Dialect::Extended };
@@ -131,8 +136,10 @@ fn settings(Setup { is_stock, options, .. }: Setup) -> Settings {
     }
     if has(1) {
         (settings.max_reorder, settings.max_deferred, settings.max_kept) = (700, 200, 200);
-        (settings.max_reassembly, settings.max_num_eps) = (1000, 6);
+        (settings.max_reassembly, settings.max_replies, settings.max_num_eps) = (1000, 2, 6);
     }
+    settings.max_num_eps += crowd;
+    settings.max_half_open += crowd;
     settings.timeout *= if has(6) { 500 } else { 1 };
     settings.max_window = if has(2) { 4 } else { settings.max_window };
     settings.keepalive_interval = has(3).then_some(TIMEOUT / 2);
@@ -172,8 +179,9 @@ impl Host {
             unsafe { tx.expose_foreign(NonNull::from(&mut foreign[..]), Rights::ALL) },
         ];
         assert_eq!(tx.listen(SERVICE, LISTEN).is_ok(), limits.dialect == Dialect::Extended);
-        let (keys, counter) = (keys.map(Result::unwrap).into(), tx.create_counter());
-        Self { iface, keys, app: App::default(), counter, limits, setup, _foreign: foreign }
+        let (keys, counter) = (keys.map(Result::unwrap), tx.create_counter());
+        let app = App { key: Some(keys[0]), ..App::default() };
+        Self { iface, keys: keys.into(), app, counter, limits, setup, _foreign: foreign }
     }
 
     pub fn own(&mut self, ep: Ep) {
@@ -267,8 +275,12 @@ impl Host {
         check("send buffers", usage.send_buffers, limits.tx_max_bufs);
         check("receive buffers", usage.receive_buffers, limits.rx_max_bufs);
         check("pools", usage.pool_bytes, (limits.tx_max_bufs + limits.rx_max_bufs) * (MTU + 64));
+        if self.app.tokens == 0 {
+            // Each endpoint may always owe one, and more only while it awaits one itself.
+            check("replies", usage.queued_replies, limits.max_replies + limits.max_num_eps);
+        }
 
-        // The other two may be passed by a batch, and by what was stored or under reassembly.
+        // These two may be passed by a batch, and by what was stored or under reassembly.
         let (under_way, assembling) = (BATCH * MTU + limits.max_reorder, 2 * MAX_MESSAGE);
         let runs = under_way / 8 * OVERHEAD;
         check("waiting", usage.deferred_bytes, limits.max_deferred + runs + assembling);

@@ -30,7 +30,8 @@ const MAX_STEPS: usize = 200;
 /// Datagrams in all of a script's floods: enough to pass the limit on unanswered gets.
 const MAX_FLOOD: usize = 128;
 /// For both ifaces, the network and the forger.
-const MAX_HEAP: u64 = 2 << 20;
+const MAX_HEAP: u64 = 1 << 20;
+const HEAP_PER_STRANGER: u64 = 4 << 10;
 
 struct World {
     network: Network,
@@ -38,11 +39,12 @@ struct World {
     hosts: Vec<Host>,
     keys: [Vec<RemoteKey>; 2],
     flooded: usize,
+    has_waited: bool,
 }
 
 impl World {
     /// Each iface has begun to connect to the other.
-    fn new(script: &mut Script<'_>) -> Self {
+    fn new(script: &mut Script<'_>, crowd: usize) -> Self {
         let (flavour, options, habits) = (script.byte(), script.byte(), script.byte());
         let network = Network::new(Config { mtu: MTU as u16, ..Config::default() });
         assert_eq!(NODES.map(|_| network.add_node()), NODES);
@@ -52,13 +54,14 @@ impl World {
         let hosts = [0, 1].map(|side| {
             let is_stock = flavour >> (2 * side) & 3 == 3;
             let mut host =
-                Host::open(&network, Setup { node: NODES[side], is_stock, options, habits });
+                Host::open(&network, Setup { node: NODES[side], is_stock, crowd, options, habits });
             let ep = host.iface.tx().connect(&NODES[1 - side].address()).unwrap();
             host.own(ep);
             host
         });
         let keys = [0, 1].map(|side| hosts[side].keys.clone());
-        let mut world = Self { network, tap, hosts: hosts.into(), keys, flooded: 0 };
+        let mut world =
+            Self { network, tap, hosts: hosts.into(), keys, flooded: 0, has_waited: false };
         world.pass_time(usize::from(flavour >> 6) * 2, HOP);
         world
     }
@@ -125,6 +128,14 @@ impl World {
         self.pass_time(if step & 0x40 == 0 { 2 } else { 0 }, HOP);
     }
 
+    fn gather(&mut self, crowd: usize) {
+        for stranger in 0..crowd {
+            let (from, to, bytes) = Knowledge::request_from(NodeId(100 + stranger as u32));
+            self.network.inject(from, to, &bytes);
+            self.pass_time(usize::from(stranger % 16 == 15), HOP / 6);
+        }
+    }
+
     fn upset(&mut self, script: &mut Script<'_>, side: usize) {
         match script.below(8) {
             4 => self
@@ -143,6 +154,13 @@ impl World {
                 let setup = self.hosts.remove(side).setup;
                 self.hosts.insert(side, Host::open(&self.network, setup));
                 self.keys[side] = self.hosts[side].keys.clone();
+            }
+            // Long enough for a timeout, with probes answered meanwhile.
+            7 if !std::mem::replace(&mut self.has_waited, true) => {
+                for _ in 0..40 {
+                    self.pass_time(1, TIMEOUT / 8);
+                    self.pass_time(2, HOP);
+                }
             }
             _ => self.network.heal(),
         }
@@ -197,9 +215,15 @@ impl World {
 
 /// Runs `input` as a script. Nothing may panic, outgrow a limit, or stay behind.
 pub fn run(input: &[u8]) {
+    run_in_crowd(input, 0);
+}
+
+/// As [`run`], after `crowd` strangers have asked to connect. That is too slow for the fuzzer.
+pub fn run_in_crowd(input: &[u8], crowd: usize) {
     let heap = allocation_counter::measure(|| {
         let mut script = Script(input);
-        let mut world = World::new(&mut script);
+        let mut world = World::new(&mut script, crowd);
+        world.gather(crowd);
         for _ in 0..MAX_STEPS {
             if !script.0.is_empty() {
                 world.step(&mut script);
@@ -207,6 +231,6 @@ pub fn run(input: &[u8]) {
         }
         world.finish();
     });
-    assert!(heap.bytes_max <= MAX_HEAP, "{heap:?}");
+    assert!(heap.bytes_max <= MAX_HEAP + crowd as u64 * HEAP_PER_STRANGER, "{heap:?}");
     assert_eq!(heap.bytes_current, 0, "the heap is as it was");
 }

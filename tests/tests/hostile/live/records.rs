@@ -42,7 +42,8 @@ fn record(script: &mut Script<'_>, datagram: &mut Vec<u8>, keys: &[RemoteKey]) {
         8 if arg > 0 => USUAL_GET,
         _ => script.len(),
     };
-    let mut len = whole.min(room);
+    // A short start leaves room for the record that follows it.
+    let mut len = whole.min(if kind == 8 && arg > 3 { 8 } else { room });
     let word = match kind {
         0 => script.near(1),
         4 => {
