@@ -81,6 +81,11 @@ fn it_does_so_while_its_tables_grow_and_shrink_for_a_crowd() {
 
 #[test]
 fn scripts_that_once_leaked_endpoints_leave_none() {
-    live::run(include_bytes!("findings/leaked-ep-1.bin"));
-    live::run(include_bytes!("findings/leaked-ep-2.bin"));
+    live::run(include_bytes!("findings/leaked-ep.bin"));
+
+    // The ifaces connect and are parted. Then come, in one batch, a message whose handler destroys
+    // the endpoint, a close, and two resets.
+    let parted = [0xc0, 0, 0, 18, 146];
+    let (records, reset) = ([3, 0, 3, 0, 0, 12, 0, 0], [89, 0, 0, 10, 0, 0, 0, 0, 0]);
+    live::run(&[&parted[..], &[89, 0, 0, 0, 0, 0, 0, 0], &records, &reset, &reset].concat());
 }

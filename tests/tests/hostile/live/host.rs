@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use uct_ib_ud::sim::{Network, NodeId};
 use uct_ib_ud::{
     AmId, AtomicOp, Buf, ConnectionRequest, Counter, Dialect, Ep, Event, Flush, Handler, Iface,
-    Listen, Message, Notify, Operation, Pending, RemoteKey, Rights, ServiceId, Settings, Token, Tx,
-    Usage, Width,
+    Interest, Listen, Message, Notify, Operation, Pending, RemoteKey, Rights, ServiceId, Settings,
+    Token, Tx, Usage, Width,
 };
 
 use super::script::Script;
@@ -17,9 +17,6 @@ use super::{MTU, NODES, TIMEOUT, USUAL_GET};
 const SERVICE: ServiceId = ServiceId(1);
 const LISTEN: Listen = Listen { address: None, backlog: 2, single_use: false };
 const MAX_MESSAGE: usize = 4096;
-const BATCH: usize = 16;
-/// What the limits add for each thing that is stored.
-const OVERHEAD: usize = 128;
 const READ_ONLY: [u8; 600] = [0x11; 600];
 
 /// What the handler does with a request.
@@ -130,7 +127,6 @@ fn settings(Setup { is_stock, options, crowd, .. }: Setup) -> Settings {
     (settings.max_num_eps, settings.max_half_open) = (16, 4);
     (settings.max_message_size, settings.max_reassembly) = (MAX_MESSAGE, MAX_MESSAGE);
     (settings.max_reorder, settings.max_deferred, settings.max_kept) = (4096, 4096, 4096);
-    (settings.rx_max_poll, settings.rx_async_max_poll) = (BATCH, BATCH);
     if has(0) {
         (settings.tx_queue_len, settings.tx_max_bufs, settings.rx_max_bufs) = (8, 16, 16);
     }
@@ -262,7 +258,26 @@ impl Host {
     }
 
     pub fn progress(&mut self) {
-        self.iface.progress(&mut self.app);
+        // Asking the iface would keep it off its short cuts, so the application looks first.
+        let is_full =
+            !self.app.kept.is_empty() && self.iface.tx().usage().kept_bytes >= self.limits.max_kept;
+        self.receive(is_full, |host| _ = host.iface.progress(&mut host.app));
+    }
+
+    /// Takes in datagrams as background progress does, and leaves their messages waiting.
+    pub fn arm(&mut self, interest: Interest) {
+        let is_full = self.iface.tx().usage().deferred_bytes >= self.limits.max_deferred;
+        self.receive(is_full, |host| _ = host.iface.arm(interest));
+    }
+
+    /// An iface that `is_full` takes no message, beyond one for each endpoint that had begun it.
+    fn receive(&mut self, is_full: bool, call: impl FnOnce(&mut Self)) {
+        let most = is_full.then(|| {
+            let mut tx = self.iface.tx();
+            tx.counters().messages_received + tx.usage().active_eps as u64
+        });
+        call(self);
+        assert!(most.is_none_or(|most| self.iface.tx().counters().messages_received <= most));
     }
 
     pub fn check_limits(&mut self) {
@@ -279,14 +294,6 @@ impl Host {
             // Each endpoint may always owe one, and more only while it awaits one itself.
             check("replies", usage.queued_replies, limits.max_replies + limits.max_num_eps);
         }
-
-        // These two may be passed by a batch, and by what was stored or under reassembly.
-        let (under_way, assembling) = (BATCH * MTU + limits.max_reorder, 2 * MAX_MESSAGE);
-        let runs = under_way / 8 * OVERHEAD;
-        check("waiting", usage.deferred_bytes, limits.max_deferred + runs + assembling);
-        let overhead = self.app.kept.len() * OVERHEAD;
-        let waiting = limits.max_deferred + under_way + assembling;
-        check("kept", usage.kept_bytes, limits.max_kept + waiting + overhead);
     }
 
     /// Whatever it was fed, an iface that is left alone gives everything back.

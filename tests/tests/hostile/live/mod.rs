@@ -87,7 +87,7 @@ impl World {
             9 => {
                 self.network.advance(HOP);
                 let interests = [Interest::Both, Interest::Receive, Interest::SendCompletion];
-                let _ = self.hosts[side].iface.arm(interests[usize::from(step >> 5 & 3) % 3]);
+                self.hosts[side].arm(interests[usize::from(step >> 5 & 3) % 3]);
             }
             10 => self.network.inject(NODES[other], NODES[side], script.bytes()),
             11 => self.tap().fates = vec![Verdict::Drop; script.below(4)],
