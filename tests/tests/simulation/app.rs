@@ -136,14 +136,14 @@ impl Handler for App<'_> {
         if !self.is_lively {
             return;
         }
+        if one_in(self.rng, 30) != self.ledger.plan.has_hoarders {
+            let copy = message.data().to_vec();
+            return self.state.kept.push((message.keep(), copy));
+        }
         match self.rng.u32(..200) {
-            0..6 => {
-                let copy = message.data().to_vec();
-                self.state.kept.push((message.keep(), copy));
-            }
-            6 => assert!([&[0; 3], message.data()].concat() == *message.keep_with_headroom(3)),
-            7 => resume_unwind(Box::new(Interruption)),
-            8..30 => drop(self.send_any(tx, end)),
+            0 => assert!([&[0; 3], message.data()].concat() == *message.keep_with_headroom(3)),
+            1 => resume_unwind(Box::new(Interruption)),
+            2..24 => drop(self.send_any(tx, end)),
             _ => self.react(tx),
         }
     }

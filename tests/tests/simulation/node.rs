@@ -78,9 +78,10 @@ impl World {
         let id = AmId::new(9);
         app.diverted = one_in(app.rng, 4).then_some(id);
         let mut table = HandlerTable::new(app);
-        table.set(id, table.rest.state.forwarder(id));
-        if table.rest.diverted.is_none() {
-            table.clear(id);
+        table.set(id, |_, _| panic!("a callback that was removed has run"));
+        match table.rest.diverted {
+            Some(id) => table.set(id, table.rest.state.forwarder(id)),
+            None => table.clear(id),
         }
         match catch_unwind(AssertUnwindSafe(|| iface.progress(&mut table))) {
             Err(panic) if !panic.is::<Interruption>() => resume_unwind(panic),

@@ -29,6 +29,8 @@ pub struct Plan {
     /// Whether applications close and destroy endpoints in mid-run.
     pub has_endings: bool,
     pub has_crashes: bool,
+    /// Whether applications keep most messages, which drains their receive pools.
+    pub has_hoarders: bool,
     /// Messages sent on one endpoint ahead of the random actions.
     pub stream: usize,
 }
@@ -64,6 +66,7 @@ impl Plan {
             has_stock: one_in(rng, 3),
             has_endings: !one_in(rng, 3),
             has_crashes: one_in(rng, 3),
+            has_hoarders: one_in(rng, 4),
             stream: 0,
         };
         plan.nodes = (0..pick(rng, &[2, 2, 3, 5])).map(|_| plan.settings(rng)).collect();
@@ -115,6 +118,9 @@ impl Plan {
         settings.rx_max_poll = pick(rng, &[1, 16]);
         settings.tx_max_bufs = pick(rng, &[16, 64, 4096]);
         settings.rx_max_bufs = pick(rng, &[16, 64, 4096]);
+        if self.has_hoarders {
+            (settings.max_kept, settings.rx_max_bufs) = (1 << 20, 16);
+        }
         (settings.tx_bufs_grow, settings.rx_bufs_grow) = (16, 16);
         settings
     }
