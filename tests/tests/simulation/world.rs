@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use uct_ib_ud::sim::{Impairments, Network, NodeId, Time};
-use uct_ib_ud::{AmId, EpAddress, Flush, PathIndex, SendError};
+use uct_ib_ud::{AmId, EpAddress, Flush, Interest, PathIndex, SendError};
 
 use crate::app::node_id;
 use crate::faults::Tap;
@@ -201,6 +201,8 @@ impl World {
         }
         assert_eq!(self.ledger.outstanding(), None, "this never came");
         for node in 0..self.nodes.len() {
+            // It would otherwise look for device events only after a millisecond.
+            let _ = self.nodes[node].iface.arm(Interest::Both);
             self.progress(node);
             self.check_empty(node);
         }
