@@ -101,12 +101,12 @@ impl World {
     }
 
     fn device_event(&mut self, node: usize, event: DeviceEvent) {
-        let Node { state, is_broken, .. } = &mut self.nodes[node];
-        if *is_broken {
+        let history = &mut self.ledger.histories[node];
+        if history.is_broken {
             return;
         }
-        *is_broken = event.is_fatal();
-        state.device_events.push_back(event);
+        history.is_broken = event.is_fatal();
+        self.nodes[node].state.device_events.push_back(event);
         self.ledger.trace(format_args!("node {node}: {event:?}"));
         self.ledger.network.device_event(node_id(node), event);
         // Progress calls look for device events only once a millisecond.

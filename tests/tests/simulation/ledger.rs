@@ -133,6 +133,8 @@ pub struct History {
     pub restarted: Option<Time>,
     /// When it last restarted, or its device broke.
     pub crashed: Option<Time>,
+    /// Its device has broken since it last restarted.
+    pub is_broken: bool,
     /// The nodes with which an earlier life had stock endpoints.
     pub stock_acquaintances: BTreeSet<usize>,
     /// When it had as many messages waiting or kept as it may.
@@ -311,9 +313,11 @@ impl Ledger {
         let end = &self.ends[id];
         let op = &end.ops[index];
         let is_access = matches!(op.kind, Kind::Put | Kind::Get { .. } | Kind::Atomic { .. });
+        // An endpoint that is freed no longer knows why it ended.
+        let is_orphaned = op.is_deferred && end.may_be_freed();
         let is_expected = op.doom == Some(cause)
             || (cause == Failure::BadKey && is_access && end.has_stale_key(index))
-            || (cause == Failure::Cancelled && (op.is_held || end.let_go.is_some()));
+            || (cause == Failure::Cancelled && (op.is_held || is_orphaned || end.let_go.is_some()));
         if matches!(op.kind, Kind::Flush | Kind::Close) && self.take_refusal(id, cause) {
             return;
         }
@@ -368,6 +372,7 @@ impl Ledger {
     pub fn on_restart(&mut self, node: usize) {
         let now = Some(self.network.now());
         (self.histories[node].restarted, self.histories[node].crashed) = (now, now);
+        self.histories[node].is_broken = false;
         for id in 0..self.ends.len() {
             if self.ends[id].node == node {
                 self.release(id);

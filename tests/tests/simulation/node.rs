@@ -16,7 +16,6 @@ use crate::world::World;
 pub struct Node {
     pub iface: Iface,
     pub state: State,
-    pub is_broken: bool,
     pub due: Time,
     /// Until then nothing runs.
     pub stalled_until: Time,
@@ -45,7 +44,7 @@ impl Node {
         };
         iface.set_async_handler([ASYNC_ID], state.forwarder(ASYNC_ID));
         let (stalled_until, away_until) = (Time(0), Time(0));
-        Self { iface, state, is_broken: false, due: Time::NEVER, stalled_until, away_until }
+        Self { iface, state, due: Time::NEVER, stalled_until, away_until }
     }
 
     pub fn next_run(&self) -> Time {

@@ -90,7 +90,7 @@ impl Ledger {
                 is_cut_off || is_unconfirmed || self.has_partner_left(end, at)
             }
             Failure::Timeout => {
-                let is_turned_away = end.is_connecting && self.has_lasted(&peer.crowded, at);
+                let is_turned_away = end.is_connecting && self.have_lasted(&[&peer.crowded], at);
                 let was_never_met =
                     end.origin == Origin::EpAddress && self.has_partner_left(end, at);
                 is_cut_off || is_turned_away || was_never_met || self.has_mute_partner(end, at)
@@ -102,8 +102,9 @@ impl Ledger {
 
     /// A stock peer cannot say that it is busy, that it has left, or that it has restarted.
     fn has_mute_partner(&self, end: &End, at: Time) -> bool {
-        let is_busy = self.has_lasted(&self.histories[end.peer].full, at)
-            || self.may_be_partner(end).any(|other| self.has_lasted(&other.paused, at));
+        let full = &self.histories[end.peer].full;
+        let is_busy = self.have_lasted(&[full], at)
+            || self.may_be_partner(end).any(|other| self.have_lasted(&[full, &other.paused], at));
         end.is_stock && (is_busy || self.has_partner_left(end, at) || self.may_be_mistaken(end))
     }
 
@@ -118,14 +119,14 @@ impl Ledger {
         // What the peer's earlier life left behind can be met until a keepalive has found it out.
         let may_be_older = matches!(end.origin, Origin::Connect(_) | Origin::Passive);
         let age = if may_be_older { 3 * self.plan.timeout } else { Duration::ZERO };
-        peer.crashed.is_some_and(|at| at + age >= end.born || peer.restarted != Some(at))
+        peer.crashed.is_some_and(|at| at + age >= end.born) || peer.is_broken
     }
 
     /// Whether `spells` explain a timeout that was reported `at`. Outages may make up the rest.
-    fn has_lasted(&self, spells: &Spells, at: Time) -> bool {
+    fn have_lasted(&self, spells: &[&Spells], at: Time) -> bool {
         let timeout = self.plan.timeout;
         let start = Time(at.0.saturating_sub((timeout * 3 / 2).as_nanos() as u64));
-        spells.within(&(start..at)) >= timeout / 2
+        spells.iter().map(|spells| spells.within(&(start..at))).sum::<Duration>() >= timeout / 2
     }
 
     /// Two ends cannot excuse each other: a reset is never the first cause.
