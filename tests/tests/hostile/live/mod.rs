@@ -29,9 +29,8 @@ const USUAL_GET: usize = 600;
 const MAX_STEPS: usize = 200;
 /// Datagrams in all of a script's floods: enough to pass the limit on unanswered gets.
 const MAX_FLOOD: usize = 128;
-/// For both ifaces, the network and the forger.
-const MAX_HEAP: u64 = 1 << 20;
-const HEAP_PER_STRANGER: u64 = 4 << 10;
+/// Each of 32 endpoints may fill its queues of gets and replies, which takes under a megabyte.
+const MAX_HEAP: u64 = 32 << 20;
 
 struct World {
     network: Network,
@@ -231,6 +230,6 @@ pub fn run_in_crowd(input: &[u8], crowd: usize) {
         }
         world.finish();
     });
-    assert!(heap.bytes_max <= MAX_HEAP + crowd as u64 * HEAP_PER_STRANGER, "{heap:?}");
+    assert!(heap.bytes_max <= MAX_HEAP, "{heap:?}");
     assert_eq!(heap.bytes_current, 0, "the heap is as it was");
 }
