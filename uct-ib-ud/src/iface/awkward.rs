@@ -135,3 +135,34 @@ impl Link for Awkward {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{AmId, Message, Tx};
+
+    #[test]
+    fn an_mtu_probe_that_comes_before_the_route_back_is_not_answered_on_it() {
+        let network = sim::Network::default();
+        let [mut sender, mut receiver] = [UNKNOWN_MTU, SLOW_ROUTES].map(|habits| {
+            Iface::open_awkward(&network, network.add_node(), &Settings::default(), habits).unwrap()
+        });
+        // Another route is ahead of it in line.
+        receiver.tx().connect(&network.add_node().address()).unwrap();
+        let (from, to) = (sender.tx().create_ep().unwrap(), receiver.tx().create_ep().unwrap());
+        receiver.tx().connect_to_ep(to, &sender.tx().ep_address(from).unwrap()).unwrap();
+        sender.tx().connect_to_ep(from, &receiver.tx().ep_address(to).unwrap()).unwrap();
+        sender.tx().am_short(from, AmId::new(0), &[1; 200]).unwrap();
+        sender.progress(&mut ());
+        network.advance(Duration::from_micros(20));
+
+        let mut lengths = Vec::new();
+        receiver.progress(&mut |_: &mut Tx<'_>, message: Message<'_>| {
+            lengths.push(message.data().len())
+        });
+        assert_eq!(lengths, [200]);
+        assert!(receiver.tx().counters().datagrams_received > 1, "probes came with it");
+    }
+}

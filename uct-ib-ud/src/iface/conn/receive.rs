@@ -9,6 +9,7 @@ use super::records::{Origin, Taken};
 use crate::iface::active::AckOwed;
 use crate::iface::endpoint::Parting;
 use crate::iface::keep::{Backing, OVERHEAD};
+use crate::iface::peer::RouteState;
 use crate::wire::extended::{self, Flags, Header, Kind, MAX_SPAN, Sack};
 
 /// What each place in the reorder buffer costs, filled or not.
@@ -179,6 +180,10 @@ impl Conn<'_> {
     }
 
     fn send_control(&mut self, kind: Kind, body: &[u8]) {
+        if self.peer.route != RouteState::Ready {
+            // The peer asks again.
+            return;
+        }
         let header = self.header(kind, false, self.active.window.last());
         self.common.outbox.stage_control(self.ep.peer.route(), &header.to_bytes(), body, false);
     }
