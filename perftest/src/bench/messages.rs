@@ -24,6 +24,8 @@ const END: AmId = AmId::new(7);
 const CONFIRM: AmId = AmId::new(8);
 /// The length of a reply in a stream of messages that take several datagrams.
 const SMALL_REPLY: usize = 8;
+/// Trying every duty between two progress calls would take time quadratic in the endpoints.
+const MOST_REFUSALS: usize = 16;
 
 /// The counts of one endpoint.
 #[derive(Clone, Copy, Default)]
@@ -280,15 +282,20 @@ impl<'a, F: Form, const OPTIONS: bool> Messages<'a, F, OPTIONS> {
             return Err(error);
         }
         let tx = &mut iface.tx();
-        for _ in 0..self.duties.len() {
-            let Some((ep, duty)) = self.duties.pop_front() else { break };
+        let mut refusals_left = self.duties.len().min(MOST_REFUSALS);
+        while refusals_left > 0
+            && let Some((ep, duty)) = self.duties.pop_front()
+        {
             let outcome = match duty {
                 Duty::Reply => self.send_reply(tx, ep),
                 Duty::End => tx.am_short(ep, END, &self.lanes[ep.index()].sent.to_le_bytes()),
                 Duty::Confirm => tx.am_short(ep, CONFIRM, &[]),
             };
             match outcome {
-                Err(SendError::NoResource) => self.duties.push_back((ep, duty)),
+                Err(SendError::NoResource) => {
+                    self.duties.push_back((ep, duty));
+                    refusals_left -= 1;
+                }
                 other => other?,
             }
         }

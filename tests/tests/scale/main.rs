@@ -7,8 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use uct_ib_ud::sim::Verdict;
-use uct_ib_ud::{Flush, Token};
-use ud_tests::cluster::{Cluster, MS, Population, SECOND};
+use uct_ib_ud::{Flush, SendError, Token};
+use ud_tests::cluster::{Cluster, MS, NOTE, Population, SECOND, US};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -74,6 +74,32 @@ fn closing_a_crowd_at_once_takes_few_buffers_and_probes() {
     assert!(cluster.app(a).done.iter().all(|done| done.result.is_ok()));
     let (pools, probes) = (cluster.usage(a).pool_bytes, cluster.tx(a).counters().probes_sent);
     assert!(pools < 20 << 20 && probes < EPS as u64 / 10, "{pools} bytes, {probes} probes");
+}
+
+#[test]
+fn going_round_a_crowd_keeps_few_endpoints_active() {
+    const EPS: usize = 20_000;
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    let eps: Vec<_> = (0..EPS).map(|_| cluster.start_connect(a, b)).collect();
+    for &ep in &eps {
+        assert_eq!(cluster.tx(a).am_short(ep, NOTE, &[]), Err(SendError::NoResource));
+    }
+    assert!(cluster.usage(a).active_eps < 200, "a refusal makes no endpoint active");
+    cluster.run_until(SECOND, |cluster| cluster.app(a).connected == EPS);
+
+    let (mut active, mut buffers) = (0, 0);
+    for &ep in eps.iter().cycle().take(2 * EPS) {
+        while cluster.tx(a).am_short(ep, NOTE, &[0; 8]) == Err(SendError::NoResource) {
+            active = active.max(cluster.usage(a).active_eps).max(cluster.usage(b).active_eps);
+            buffers = buffers.max(cluster.usage(a).send_buffers);
+            cluster.run_for(US);
+        }
+    }
+    cluster.run_until(SECOND, |cluster| cluster.usage(a).send_buffers == 0);
+    assert_eq!(cluster.tx(b).counters().messages_received, 2 * EPS as u64);
+    assert!(active < 1600 && (1..1400).contains(&buffers), "{active} active, {buffers} buffers");
 }
 
 #[test]

@@ -112,6 +112,7 @@ impl Plan {
         settings.max_reorder = pick(rng, &[0, 4 * mtu, 1 << 20, 1 << 20]);
         settings.max_deferred = pick(rng, &[1, 4 * mtu, 1 << 20]);
         settings.max_kept = pick(rng, &[1, 4 * mtu, 1 << 20]);
+        settings.max_replies = pick(rng, &[1, 1000]);
         settings.tx_queue_len = pick(rng, &[8, 256]);
         settings.rx_queue_len = pick(rng, &[8, 32, 4096]);
         settings.rx_queue_len_init = pick(rng, &[1, 128]);

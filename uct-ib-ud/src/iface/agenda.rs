@@ -8,6 +8,7 @@ use ucs_util::{Arbiter, Time, TimerWheel};
 
 use super::event::{Ep, Token};
 use super::peer::{Peer, PeerId};
+use crate::proto::rotation::{LONG_LINE, Rotation};
 use crate::wire::number::EpId;
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +56,9 @@ pub(super) struct Agenda {
     pub pending_turn: Option<Ep>,
     /// Datagrams that the endpoint being served may send ahead of others that wait for its peer.
     pub quantum: u32,
+    /// Whether so many endpoints are active that an idle one gives up its block at once.
+    pub is_crowded: bool,
+    pub rotation: Rotation,
 }
 
 impl Agenda {
@@ -74,7 +78,17 @@ impl Agenda {
             pending: Arbiter::new(),
             pending_turn: None,
             quantum: 0,
+            is_crowded: false,
+            rotation: Rotation::new(),
         }
+    }
+
+    /// Whether no further endpoint of `peer` may start a datagram. Each that waits with one holds a
+    /// whole buffer, however little is in it.
+    #[inline(always)]
+    pub fn is_line_full(&self, peer: &Peer) -> bool {
+        let blocked = self.stalled.len() + peer.waiting.len();
+        blocked >= self.rotation.line() || blocked + self.ready.len() >= LONG_LINE
     }
 
     #[inline]

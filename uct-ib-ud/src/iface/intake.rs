@@ -112,6 +112,11 @@ impl Intake {
         self.set_capacity(self.capacity);
     }
 
+    /// Whether the credit of all would stay the same with one sender less at `peer`.
+    pub fn has_sender_to_spare(&self, peer: &Peer) -> bool {
+        peer.senders as usize > (self.share / LEAST_CREDIT).max(1)
+    }
+
     pub fn grant_reorder(&mut self, bytes: usize) -> bool {
         let fits = self.reorder + bytes <= self.max_reorder;
         self.reorder += if fits { bytes } else { 0 };

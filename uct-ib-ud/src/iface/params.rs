@@ -6,10 +6,11 @@ use std::time::Duration;
 use ucs_util::{MemoryError, Pool, PoolLimits, Registrar};
 use uct_core::Buf;
 
+use super::peer::Peer;
 use crate::link::{Link, LinkInfo, LinkKind, Segment};
 use crate::proto::congestion::Limits;
 use crate::proto::rtt::Timing;
-use crate::settings::Settings;
+use crate::settings::{Dialect, Settings};
 use crate::wire::handshake::Offer;
 use crate::wire::number::{Incarnation, Tag};
 
@@ -71,6 +72,12 @@ impl Params {
             receive_pool.reserve(info.rx_buffers.min(settings.rx_queue_len_init))?;
         }
         Ok((send_pool, receive_pool))
+    }
+
+    /// The lesser of both sides' limits.
+    #[inline]
+    pub fn max_message(&self, peer: &Peer, dialect: Dialect) -> usize {
+        peer.max_message(dialect).min(self.settings.max_message_size)
     }
 
     pub fn offer(&self, tag: Tag, echo: Tag) -> Offer {

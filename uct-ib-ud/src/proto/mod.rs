@@ -6,6 +6,7 @@ pub mod hold;
 #[cfg(test)]
 mod model_tests;
 pub mod reorder;
+pub mod rotation;
 pub mod rtt;
 pub mod tolerance;
 pub mod watchdog;

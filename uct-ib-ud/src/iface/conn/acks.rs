@@ -104,7 +104,11 @@ impl Conn<'_> {
             .status
             .probe
             .filter(|_| !self.active.window.is_empty() && !self.ep.is_stock());
-        if self.active.status.alarm == Alarm::Far && !self.active.window.is_empty() {
+        let needs_review = match self.active.window.is_empty() {
+            true => self.common.agenda.is_crowded,
+            false => self.active.status.alarm == Alarm::Far,
+        };
+        if needs_review {
             self.want_alarm();
         }
         self.on_arrivals(news);

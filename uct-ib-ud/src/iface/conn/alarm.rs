@@ -64,6 +64,15 @@ impl Conn<'_> {
         }
     }
 
+    /// In a crowd, the block would have left the cache by the time that an alarm found it idle.
+    pub fn needs_no_grace(&self) -> bool {
+        self.common.agenda.is_crowded
+            && !self.awaits_peer()
+            && self.active.is_idle()
+            && (!self.active.status.is_receiving
+                || self.common.intake.has_sender_to_spare(self.peer))
+    }
+
     /// Sets the alarm that was wanted. The clock has just been read.
     pub fn set_first_alarm(&mut self) {
         if self.active.status.alarm != Alarm::Wanted {

@@ -5,16 +5,10 @@ use ucs_util::Skb;
 use super::{Blocked, Conn};
 use crate::wire::record::Record;
 
-/// The most endpoints that wait to send before others may not start a datagram.
-const MAX_WAITING: usize = 2048;
-
 impl Conn<'_> {
-    /// Each endpoint that waits with an open datagram holds a whole buffer, however little is in it.
     #[inline(always)]
     pub(super) fn is_one_too_many(&self) -> bool {
-        let agenda = &self.common.agenda;
-        !self.active.packer.is_open()
-            && agenda.ready.len() + agenda.stalled.len() + self.peer.waiting.len() >= MAX_WAITING
+        !self.active.packer.is_open() && self.common.agenda.is_line_full(self.peer)
     }
 
     #[inline(always)]

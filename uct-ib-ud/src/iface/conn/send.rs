@@ -33,7 +33,7 @@ impl Conn<'_> {
 
     #[inline]
     pub fn max_message(&self) -> usize {
-        self.peer.max_message(self.ep.dialect).min(self.common.params.settings.max_message_size)
+        self.common.params.max_message(self.peer, self.ep.dialect)
     }
 
     #[inline]
@@ -105,7 +105,10 @@ impl Conn<'_> {
         if !self.common.params.settings.pack {
             self.active.packer.close();
         }
-        if hold && self.active.packer.room() > 0 {
+        let agenda = &self.common.agenda;
+        let has_place =
+            self.active.status.listed.ready || agenda.ready.len() < agenda.rotation.line();
+        if hold && has_place && self.active.packer.room() > 0 {
             return self.schedule();
         }
         // A datagram that cannot leave yet is on a list, and leaves later.

@@ -135,6 +135,7 @@ impl Conn<'_> {
     fn transmit_inline(&mut self) -> Result<(), Blocked> {
         let seq = self.active.window.last() + 1;
         self.admit(seq)?;
+        self.common.agenda.rotation.on_datagram(self.id);
         let ask = self.active.packer.is_urgent || self.should_ask(seq);
         let body = self.active.packer.seal();
         self.ep.serial.advance();

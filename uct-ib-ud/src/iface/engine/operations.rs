@@ -69,7 +69,19 @@ impl Engine {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
+        if self.would_refuse_idle(self.usable(ep)?, len) {
+            return Err(SendError::NoResource);
+        }
         self.sender(ep)?.send_message(id, len, fill)
+    }
+
+    /// An application may retry on a million endpoints, so a refusal must not make one active.
+    #[inline(always)]
+    fn would_refuse_idle(&self, id: EpId, len: usize) -> bool {
+        let Endpoint { core: ep, active: None } = &self.eps[id.index()] else { return false };
+        let (peer, agenda) = (&self.peers[ep.peer], &self.common.agenda);
+        (ep.state != State::Open || (agenda.is_line_full(peer) && agenda.pending_turn.is_none()))
+            && len <= self.common.params.max_message(peer, ep.dialect)
     }
 
     /// The endpoint, if it has or will have a peer.
@@ -265,9 +277,7 @@ impl Engine {
         (ep.owner != Owner::Nobody).then(|| EpInfo {
             peer: (ep.peer != PeerId::NOBODY).then_some(peer.address),
             dialect: (ep.state == State::Open).then_some(ep.dialect),
-            max_message: peer
-                .max_message(ep.dialect)
-                .min(self.common.params.settings.max_message_size),
+            max_message: self.common.params.max_message(peer, ep.dialect),
             mtu: peer.mtu.into(),
             unacknowledged: endpoint.active.as_ref().map_or(0, |active| active.window.len()),
             window: peer.congestion.window() as usize,

@@ -11,6 +11,8 @@ use crate::iface::peer::PeerId;
 use crate::settings::Dialect;
 use crate::wire::number::{EpId, Tag};
 
+/// The blocks of this many active endpoints stay in the cache. A fuzzer has few endpoints.
+const CROWD: usize = if cfg!(fuzzing) { 1 } else { 256 };
 const MOST_SPARE_BLOCKS: usize = 1024;
 /// Few endpoints would need the memory of a block that has had a queue this long.
 const LARGE_QUEUE: usize = 64;
@@ -103,6 +105,7 @@ impl Engine {
         active.status = Status { position: self.active.len() as u32, ..Status::default() };
         active.window.restart(endpoint.core.acked);
         self.active.push(id);
+        self.common.agenda.is_crowded = self.active.len() > CROWD;
         self.conn(id).want_alarm();
     }
 
@@ -118,6 +121,7 @@ impl Engine {
         }
         let position = active.status.position;
         self.active.swap_remove(position as usize);
+        self.common.agenda.is_crowded = self.active.len() > CROWD;
         if let Some(moved) =
             self.active.get(position as usize).and_then(|id| self.eps[id.index()].active.as_mut())
         {

@@ -67,8 +67,10 @@ impl Engine {
     pub(super) fn set_alarms(&mut self) {
         self.common.ticker.read();
         while let Some(id) = self.common.agenda.unarmed.pop() {
-            if let Some(mut conn) = self.active_conn(id) {
-                conn.set_first_alarm();
+            match self.active_conn(id) {
+                Some(conn) if conn.needs_no_grace() => self.detach(id),
+                Some(mut conn) => conn.set_first_alarm(),
+                None => {}
             }
         }
     }
