@@ -99,7 +99,27 @@ fn going_round_a_crowd_keeps_few_endpoints_active() {
     }
     cluster.run_until(SECOND, |cluster| cluster.usage(a).send_buffers == 0);
     assert_eq!(cluster.tx(b).counters().messages_received, 2 * EPS as u64);
-    assert!(active < 1600 && (1..1400).contains(&buffers), "{active} active, {buffers} buffers");
+    assert!(active < 1000 && (1..800).contains(&buffers), "{active} active, {buffers} buffers");
+}
+
+#[test]
+fn two_crowds_that_meet_overflow_no_receive_queue() {
+    const EPS: usize = 5000;
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    for (from, to) in [(a, b), (b, a)] {
+        for _ in 0..EPS {
+            let ep = cluster.start_connect(from, to);
+            cluster.send(from, ep, 1, 8);
+        }
+    }
+    cluster.run_until(SECOND, |cluster| cluster.app(a).connected >= EPS / 2);
+    // What the peer sends meanwhile, and its answers, must fit the queue together.
+    cluster.stall(a, MS);
+    cluster
+        .run_until(SECOND, |cluster| [a, b].map(|id| cluster.app(id).messages) == [EPS as u64; 2]);
+    assert_eq!(cluster.network.statistics().receive_overflows, 0);
 }
 
 #[test]

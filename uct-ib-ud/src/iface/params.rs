@@ -14,6 +14,9 @@ use crate::settings::{Dialect, Settings};
 use crate::wire::handshake::Offer;
 use crate::wire::number::{Incarnation, Tag};
 
+/// A fuzzer has few endpoints.
+const LEAST_FLYING: usize = if cfg!(fuzzing) { 1 } else { 64 };
+
 /// What is fixed when the iface opens.
 pub(super) struct Params {
     pub settings: Settings,
@@ -21,6 +24,9 @@ pub(super) struct Params {
     pub registrar: Option<Arc<dyn Registrar>>,
     pub timing: Timing,
     pub limits: Limits,
+    /// The most endpoints with datagrams in flight to one peer. Each draws an ack of its own, and
+    /// has credit of its own, so a window's worth would overflow both receive queues.
+    pub most_flying: u16,
     pub incarnation: Incarnation,
     domain: Option<usize>,
 }
@@ -47,6 +53,7 @@ impl Params {
                 timeout: settings.timeout,
             },
             limits: Limits { max_window: settings.max_window - 1, budget },
+            most_flying: (info.rx_capacity / 4).clamp(LEAST_FLYING, u16::MAX.into()) as u16,
             incarnation,
             domain: registrar.as_ref().map(|registrar| registrar.domain()),
             settings: settings.clone(),

@@ -8,6 +8,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use ucs_util::Time;
 
+use super::params::Params;
 use crate::link::{RouteId, Source};
 use crate::proto::congestion::{Congestion, Limits};
 use crate::proto::rtt::Rtt;
@@ -63,6 +64,8 @@ pub(super) struct Peer {
     pub is_scheduled: bool,
     /// Probes after a silence, on all its endpoints, since it last acknowledged anything.
     pub unanswered_probes: u8,
+    /// Its endpoints that have something in the congestion window.
+    pub flying: u16,
     pub next_sample: Time,
     /// The longest datagram that the path is known to carry.
     pub mtu: u16,
@@ -89,6 +92,12 @@ pub(super) struct Peer {
 }
 
 impl Peer {
+    /// Whether any of its endpoints could send.
+    #[inline]
+    pub fn has_room(&self, params: &Params) -> bool {
+        self.congestion.has_room() && self.flying < params.most_flying
+    }
+
     /// The bytes that one datagram holds after its header.
     #[inline]
     pub fn capacity(&self, dialect: Dialect) -> usize {
@@ -110,6 +119,7 @@ impl Peer {
             waiting: VecDeque::new(),
             is_scheduled: false,
             unanswered_probes: 0,
+            flying: 0,
             next_sample: Time(0),
             mtu: MIN_MTU,
             max_mtu: MIN_MTU,

@@ -80,6 +80,7 @@ impl Conn<'_> {
     pub fn discharge(&mut self, count: u32) {
         let count = count.min(self.active.status.charged);
         self.active.status.charged -= count;
+        self.peer.flying -= u16::from(count > 0 && self.active.status.charged == 0);
         self.peer.congestion.release(count);
         if !self.peer.waiting.is_empty() {
             self.common.agenda.schedule_peer(self.ep.peer, self.peer);

@@ -77,7 +77,11 @@ impl Conn<'_> {
     #[inline(always)]
     fn take_turn(&mut self) -> Result<(), Blocked> {
         let has_turn = self.peer.waiting.is_empty() || self.common.agenda.quantum > 0;
-        if !(has_turn && self.peer.congestion.has_room() && self.peer.route == RouteState::Ready) {
+        let has_room = match self.active.status.charged {
+            0 => self.peer.has_room(&self.common.params),
+            _ => self.peer.congestion.has_room(),
+        };
+        if !(has_turn && has_room && self.peer.route == RouteState::Ready) {
             return Err(self.again().wait_at_peer());
         }
         if !self.common.outbox.make_room() {
@@ -91,6 +95,7 @@ impl Conn<'_> {
     #[inline(always)]
     pub(super) fn charge(&mut self) {
         self.peer.congestion.on_sent();
+        self.peer.flying += u16::from(self.active.status.charged == 0);
         self.active.status.charged += 1;
     }
 
@@ -182,6 +187,7 @@ impl Conn<'_> {
             || span >= window
             || !congestion.has_room()
             || 4 * others >= window
+            || self.peer.flying > self.common.params.most_flying / 2
             || self.is_sample_overdue()
     }
 

@@ -33,7 +33,7 @@ impl Engine {
     pub(super) fn serve_backlog(&mut self, peer: PeerId) {
         let Some(mut backlog) = self.backlogs.remove(&peer) else { return };
         while self.common.agenda.quantum > 0
-            && self.peers[peer].congestion.has_room()
+            && self.peers[peer].has_room(&self.common.params)
             && self.common.outbox.make_room()
             && let Some(handle) = backlog.pop_front()
         {

@@ -270,7 +270,8 @@ impl Engine {
             }
             let peer = self.peers.get_mut(peer_id);
             let next = peer.and_then(|peer| {
-                let has_room = peer.congestion.has_room() && peer.route == RouteState::Ready;
+                let has_room =
+                    peer.has_room(&self.common.params) && peer.route == RouteState::Ready;
                 let next = peer.waiting.pop_front_if(|_| has_room);
                 peer.is_scheduled = next.is_some();
                 if peer.waiting.is_empty() {
