@@ -7,6 +7,8 @@ mod connect;
 mod device;
 mod handshake;
 mod listen;
+#[cfg(test)]
+mod model_tests;
 mod operations;
 mod progress;
 mod table;

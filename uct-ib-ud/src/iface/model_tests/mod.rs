@@ -3,6 +3,8 @@
 #[allow(unsafe_code)]
 mod exposed;
 mod keep;
+#[allow(unsafe_code)]
+mod outbox;
 mod packer;
 mod tables;
 
@@ -10,10 +12,10 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
-const STEPS: usize = 200;
+pub(super) const STEPS: usize = 200;
 
 /// Takes `walk` from many seeds, and names the one that fails.
-fn for_each_seed(walk: impl Fn(&mut Rng) + RefUnwindSafe) {
+pub(super) fn for_each_seed(walk: impl Fn(&mut Rng) + RefUnwindSafe) {
     for seed in 0..100 {
         assert!(catch_unwind(|| walk(&mut Rng::with_seed(seed))).is_ok(), "seed {seed}");
     }
