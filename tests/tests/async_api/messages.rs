@@ -1,5 +1,7 @@
 //! Sending and receiving.
 
+use std::cell::Cell;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -66,6 +68,29 @@ fn no_wake_up_is_lost_among_many_tasks() {
             tasks.push(join(echo, ask));
         }
         join_all(tasks).await;
+    });
+}
+
+#[test]
+fn senders_behind_a_long_line_to_a_silent_peer_do_not_spin() {
+    const EPS: usize = 500;
+    without_loss(async |rig| {
+        let client = rig.open_with(|_, options| options.spin = Duration::ZERO);
+        // It is never connected, so it acknowledges nothing.
+        let silent = rig.open().create_ep().unwrap();
+        let eps =
+            [(); EPS].map(|()| client.create_ep().unwrap().connect(&silent.address()).unwrap());
+        let polls = Cell::new(0);
+        join_all(eps.iter().map(async |ep| {
+            let mut send = pin!(ep.send(ID, &[0; 8]));
+            let counted = poll_fn(|cx| {
+                polls.set(polls.get() + 1);
+                send.as_mut().poll(cx)
+            });
+            counted.await.unwrap();
+        }))
+        .await;
+        assert!(polls.get() < 5 * EPS, "{} polls", polls.get());
     });
 }
 

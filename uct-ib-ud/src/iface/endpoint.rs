@@ -103,7 +103,7 @@ pub(super) struct EpCore {
 
 /// Facts that are independent of [`State`] and of each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Marks(u8);
+pub(super) struct Marks(u16);
 
 impl Marks {
     /// The peer has sent something to this very endpoint.
@@ -120,6 +120,8 @@ impl Marks {
     pub const LOST_NOTHING: Self = Self(1 << 6);
     /// A stock peer's PSN 1 was data, and came before its connect reply.
     pub const EARLY_DATA: Self = Self(1 << 7);
+    /// Its last pending request has had its turn, and may have left the send to a task that it woke.
+    pub const HAD_TURN: Self = Self(1 << 8);
 
     #[inline]
     pub fn has(self, mark: Self) -> bool {

@@ -57,8 +57,10 @@ impl Conn<'_> {
 
     /// Pending requests are exempt: they were told that it is their turn.
     #[inline(always)]
-    fn must_wait_for_others(&self) -> bool {
-        self.is_one_too_many() && self.common.agenda.pending_turn.is_none()
+    fn must_wait_for_others(&mut self) -> bool {
+        self.is_one_too_many()
+            && self.common.agenda.pending_turn.is_none()
+            && !self.ep.marks.take(Marks::HAD_TURN)
     }
 
     /// Whether a send is likely to succeed. If not, the endpoint will be pumped when that changes.

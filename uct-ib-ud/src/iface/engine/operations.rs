@@ -80,7 +80,8 @@ impl Engine {
     fn would_refuse_idle(&self, id: EpId, len: usize) -> bool {
         let Endpoint { core: ep, active: None } = &self.eps[id.index()] else { return false };
         let (peer, agenda) = (&self.peers[ep.peer], &self.common.agenda);
-        (ep.state != State::Open || (agenda.is_line_full(peer) && agenda.pending_turn.is_none()))
+        let is_exempt = agenda.pending_turn.is_some() || ep.marks.has(Marks::HAD_TURN);
+        (ep.state != State::Open || (agenda.is_line_full(peer) && !is_exempt))
             && len <= self.common.params.max_message(peer, ep.dialect)
     }
 
@@ -236,6 +237,7 @@ impl Engine {
         let has_more = outcome == Pending::Later || self.common.agenda.pending.pop(handle);
         let Some(id) = self.find(handle) else { return };
         self.ep(id).marks.set(Marks::HAS_PENDING, has_more);
+        self.ep(id).marks.set(Marks::HAD_TURN, !has_more);
         if has_more && self.usable(handle).is_ok() {
             let mut conn = self.conn(id);
             conn.active.packer.end_run();
