@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use uct_ib_ud::sim::Verdict;
-use uct_ib_ud::{Flush, SendError, Token};
+use uct_ib_ud::{Flush, SendError, Settings, Token};
 use ud_tests::cluster::{Cluster, MS, NOTE, Population, SECOND, US};
 
 #[global_allocator]
@@ -74,6 +74,23 @@ fn closing_a_crowd_at_once_takes_few_buffers_and_probes() {
     assert!(cluster.app(a).done.iter().all(|done| done.result.is_ok()));
     let (pools, probes) = (cluster.usage(a).pool_bytes, cluster.tx(a).counters().probes_sent);
     assert!(pools < 20 << 20 && probes < EPS as u64 / 10, "{pools} bytes, {probes} probes");
+}
+
+#[test]
+fn connects_with_work_queued_do_not_time_out_before_their_turn() {
+    const EPS: usize = 5000;
+    let _turn = take_turn();
+    let (mut cluster, mut settings) = (Cluster::default(), Settings::default());
+    settings.timeout = SECOND / 2;
+    let (a, b) = (cluster.add_with(&settings), cluster.add());
+    cluster.network.set_filter(|_| Verdict::Delay(20 * MS));
+    for _ in 0..EPS {
+        let ep = cluster.start_connect(a, b);
+        cluster.tx(a).flush(ep, Token(0)).unwrap();
+    }
+    let took = cluster.run_until(60 * SECOND, |cluster| cluster.app(a).done.len() == EPS);
+    assert_eq!(cluster.app(a).failed.len(), 0);
+    assert!(took > settings.timeout);
 }
 
 #[test]

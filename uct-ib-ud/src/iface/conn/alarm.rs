@@ -7,7 +7,7 @@ use uct_core::Failure;
 use super::Conn;
 use crate::iface::active::Alarm;
 use crate::iface::agenda::Timer;
-use crate::iface::endpoint::State;
+use crate::iface::endpoint::{Marks, State};
 use crate::iface::peer::RouteState;
 use crate::proto::watchdog::Verdict;
 use crate::wire::handshake::MIN_MTU;
@@ -43,6 +43,10 @@ impl Conn<'_> {
                 self.active.depends_on_peer()
                     || self.common.intake.is_next_in_line(self.id)
                     || (self.active.status.is_blocked && self.ep.credit == Credit::BUSY)
+            }
+            // One in its peer's backlog has asked nothing yet.
+            State::Requesting => {
+                self.ep.marks.has(Marks::KNOWN) || self.active.status.handshake_due
             }
             State::Unconnected | State::Resolving | State::Ended(_) | State::Alias => false,
             _ => true,

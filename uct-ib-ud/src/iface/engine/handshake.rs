@@ -90,9 +90,10 @@ impl Engine {
                 let mut conn = self.conn(id);
                 conn.ep.remote_life = offer.incarnation;
                 // The first caller's answer will do for a request of ours that has yet to leave.
-                let is_first =
-                    conn.active.caller.replace(Caller { ep: request.ep, offer }).is_none();
-                conn.active.status.handshake_due &= !is_first;
+                if conn.active.caller.replace(Caller { ep: request.ep, offer }).is_none() {
+                    conn.active.status.handshake_due = false;
+                    conn.want_alarm();
+                }
                 conn.send_extended_reply(request.ep, offer.tag);
             }
             (_, Some(offer)) if is_repeat => {
