@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use uct_ib_ud::sim::Verdict;
 use uct_ib_ud::{Flush, SendError, Settings, Token};
-use ud_tests::cluster::{Cluster, MS, NOTE, Population, SECOND, US};
+use ud_tests::cluster::{Cluster, ENDLESS, MS, NOTE, Population, SECOND, US};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -117,6 +117,28 @@ fn going_round_a_crowd_keeps_few_endpoints_active() {
     cluster.run_until(SECOND, |cluster| cluster.usage(a).send_buffers == 0);
     assert_eq!(cluster.tx(b).counters().messages_received, 2 * EPS as u64);
     assert!(active < 1000 && (1..800).contains(&buffers), "{active} active, {buffers} buffers");
+}
+
+#[test]
+fn a_send_that_is_retried_gets_into_a_line_that_others_keep_full() {
+    let _turn = take_turn();
+    for (peers, eps) in [(1, 128), (1, 3000), (12, 200)] {
+        let mut cluster = Cluster::default();
+        let a = cluster.add();
+        let peers: Vec<_> = (0..peers).map(|_| cluster.add()).collect();
+        let lone = cluster.connect(a, peers[0]);
+        let crowd = peers.iter().cycle().take(peers.len() * eps);
+        for ep in crowd.map(|&b| cluster.connect(a, b)).collect::<Vec<_>>() {
+            cluster.send(a, ep, ENDLESS, 4000);
+        }
+        cluster.run_for(10 * MS);
+        let is_accepted = (0..1000).any(|_| {
+            cluster.run_for(10 * US);
+            cluster.tx(a).am_short(lone, NOTE, &[]).is_ok()
+        });
+        assert!(is_accepted, "beside {eps} endpoints to each peer");
+        cluster.run_until(SECOND, |cluster| cluster.app(peers[0]).notes.len() == 1);
+    }
 }
 
 #[test]

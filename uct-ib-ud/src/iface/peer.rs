@@ -62,6 +62,9 @@ pub(super) struct Peer {
     /// These wait for the congestion window, or for the route, in turn.
     pub waiting: VecDeque<Waiter>,
     pub is_scheduled: bool,
+    /// A turn has passed, so one endpoint may join even a full line. Those that rejoin it after
+    /// each turn would otherwise keep it full for ever.
+    pub admits_newcomer: bool,
     /// Probes after a silence, on all its endpoints, since it last acknowledged anything.
     pub unanswered_probes: u8,
     /// Its endpoints that have something in the congestion window.
@@ -118,6 +121,7 @@ impl Peer {
             route: RouteState::Closed,
             waiting: VecDeque::new(),
             is_scheduled: false,
+            admits_newcomer: false,
             unanswered_probes: 0,
             flying: 0,
             next_sample: Time(0),

@@ -61,6 +61,7 @@ impl Conn<'_> {
         self.is_one_too_many()
             && self.common.agenda.pending_turn.is_none()
             && !self.ep.marks.take(Marks::HAD_TURN)
+            && !std::mem::take(&mut self.peer.admits_newcomer)
     }
 
     /// Whether a send is likely to succeed. If not, the endpoint will be pumped when that changes.

@@ -274,6 +274,7 @@ impl Engine {
                     peer.has_room(&self.common.params) && peer.route == RouteState::Ready;
                 let next = peer.waiting.pop_front_if(|_| has_room);
                 peer.is_scheduled = next.is_some();
+                peer.admits_newcomer |= next.is_some();
                 if peer.waiting.is_empty() {
                     peer.waiting.shrink_to(QUANTUM as usize);
                 }
