@@ -94,6 +94,19 @@ fn connects_with_work_queued_do_not_time_out_before_their_turn() {
 }
 
 #[test]
+fn asking_for_the_address_of_a_queued_connect_does_not_stop_it() {
+    const EPS: usize = 100;
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    for _ in 0..EPS {
+        let ep = cluster.start_connect(a, b);
+        cluster.tx(a).ep_address(ep).unwrap();
+    }
+    cluster.run_until(3600 * SECOND, |cluster| cluster.app(a).connected == EPS);
+}
+
+#[test]
 fn going_round_a_crowd_keeps_few_endpoints_active() {
     const EPS: usize = 20_000;
     let _turn = take_turn();

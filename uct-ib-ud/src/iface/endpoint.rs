@@ -122,6 +122,8 @@ impl Marks {
     pub const EARLY_DATA: Self = Self(1 << 7);
     /// Its last pending request has had its turn, and may have left the send to a task that it woke.
     pub const HAD_TURN: Self = Self(1 << 8);
+    /// It waits in its peer's backlog, and has asked nothing yet.
+    pub const UNSTARTED: Self = Self(1 << 9);
 
     #[inline]
     pub fn has(self, mark: Self) -> bool {

@@ -44,10 +44,7 @@ impl Conn<'_> {
                     || self.common.intake.is_next_in_line(self.id)
                     || (self.active.status.is_blocked && self.ep.credit == Credit::BUSY)
             }
-            // One in its peer's backlog has asked nothing yet.
-            State::Requesting => {
-                self.ep.marks.has(Marks::KNOWN) || self.active.status.handshake_due
-            }
+            State::Requesting => !self.ep.marks.has(Marks::UNSTARTED),
             State::Unconnected | State::Resolving | State::Ended(_) | State::Alias => false,
             _ => true,
         }

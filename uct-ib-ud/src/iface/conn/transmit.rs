@@ -36,6 +36,7 @@ impl Conn<'_> {
 
     /// Starts the handshake, or starts it again.
     pub fn request(&mut self) {
+        self.ep.marks.set(Marks::UNSTARTED, false);
         self.active.status.handshake_due = true;
         self.active.status.watchdog.on_progress();
         self.want_alarm();

@@ -18,7 +18,8 @@ pub(super) type Backlogs = HashMap<PeerId, VecDeque<Ep>>;
 
 impl Engine {
     pub(super) fn join_backlog(&mut self, id: EpId) {
-        let ep = &self.eps[id.index()].core;
+        let ep = &mut self.eps[id.index()].core;
+        ep.marks.set(Marks::UNSTARTED, true);
         let peer = &mut self.peers[ep.peer];
         let backlog = self.backlogs.entry(ep.peer).or_insert_with(|| {
             peer.waiting.push_back(Waiter::Backlog);
@@ -60,6 +61,6 @@ impl Engine {
     fn is_unstarted(&self, handle: Ep) -> bool {
         self.find(handle)
             .map(|id| &self.eps[id.index()].core)
-            .is_some_and(|ep| ep.state == State::Requesting && !ep.marks.has(Marks::KNOWN))
+            .is_some_and(|ep| ep.state == State::Requesting && ep.marks.has(Marks::UNSTARTED))
     }
 }

@@ -92,6 +92,7 @@ impl Engine {
                 // The first caller's answer will do for a request of ours that has yet to leave.
                 if conn.active.caller.replace(Caller { ep: request.ep, offer }).is_none() {
                     conn.active.status.handshake_due = false;
+                    conn.ep.marks.set(Marks::UNSTARTED, false);
                     conn.want_alarm();
                 }
                 conn.send_extended_reply(request.ep, offer.tag);
