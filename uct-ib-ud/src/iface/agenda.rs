@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 
 use ucs_util::{Arbiter, Time, TimerWheel};
 
+use super::endpoint::{EpCore, Marks};
 use super::event::{Ep, Token};
 use super::peer::{Peer, PeerId};
 use crate::proto::rotation::{LONG_LINE, Rotation};
@@ -29,6 +30,14 @@ pub(super) enum Timer {
         generation: u32,
     },
     Keepalive(PeerId),
+}
+
+/// Why an endpoint may join a line that is full.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Pass {
+    /// A pending request was told that it may send.
+    Turn,
+    Newcomer,
 }
 
 pub(super) struct Agenda {
@@ -89,6 +98,15 @@ impl Agenda {
     pub fn is_line_full(&self, peer: &Peer) -> bool {
         let blocked = self.stalled.len() + peer.waiting.len();
         blocked >= self.rotation.line() || blocked + self.ready.len() >= LONG_LINE
+    }
+
+    #[inline]
+    pub fn pass_for(&self, ep: &EpCore, peer: &Peer) -> Option<Pass> {
+        if self.pending_turn.is_some() || ep.marks.has(Marks::HAD_TURN) {
+            Some(Pass::Turn)
+        } else {
+            peer.admits_newcomer.then_some(Pass::Newcomer)
+        }
     }
 
     #[inline]

@@ -37,17 +37,18 @@ impl Connections {
     }
 
     pub fn on_confirmed(&mut self, number: Number, id: EpId) {
-        if self.disinherit(number, id) {
+        if self.heir(number) == Some(id) {
+            self.heirs.remove(&number);
             self.assign(number, id);
         }
     }
 
     /// An ended endpoint holds on, to know the repeats of its request, unless it has an heir.
     pub fn on_ended(&mut self, number: Number, id: EpId) {
-        if let Some(heir) = self.heir(number)
-            && !self.disinherit(number, id)
-            && self.holder(number) == Some(id)
-        {
+        let Some(heir) = self.heir(number) else { return };
+        if heir == id {
+            self.heirs.remove(&number);
+        } else if self.holder(number) == Some(id) {
             self.on_confirmed(number, heir);
         }
     }
@@ -63,9 +64,5 @@ impl Connections {
     pub fn shrink_to_fit(&mut self) {
         self.holders.shrink_to_fit();
         self.heirs.shrink_to_fit();
-    }
-
-    fn disinherit(&mut self, number: Number, id: EpId) -> bool {
-        self.heir(number) == Some(id) && self.heirs.remove(&number).is_some()
     }
 }

@@ -95,7 +95,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    /// Whether any of its endpoints could send.
+    /// Whether a further endpoint could send.
     #[inline]
     pub fn has_room(&self, params: &Params) -> bool {
         self.congestion.has_room() && self.flying < params.most_flying

@@ -41,8 +41,12 @@ impl Rotation {
         (self.current, self.turns) = (from, self.turns + 1);
         if self.turns > LONG_LINE {
             (self.witness, self.turns, self.line) = (from, 0, SHORT_LINE);
-        } else if from == self.witness && std::mem::take(&mut self.turns) > SHORT_LINE {
-            self.line = LONG_LINE;
+        } else if from == self.witness {
+            // With a margin, since a short line can itself keep the round from being longer.
+            if self.turns > SHORT_LINE / 2 {
+                self.line = LONG_LINE;
+            }
+            self.turns = 0;
         }
     }
 }
@@ -55,8 +59,8 @@ mod tests {
     fn the_line_is_long_only_while_a_round_needs_that_and_fits_it() {
         let mut rotation = Rotation::new();
         for (eps, line) in [
-            (0..128, SHORT_LINE),
-            (5000..5129, LONG_LINE),
+            (0..64, SHORT_LINE),
+            (5000..5128, LONG_LINE),
             (0..2049, SHORT_LINE),
             (3000..5048, LONG_LINE),
             (0..100_000, SHORT_LINE),

@@ -3,6 +3,7 @@
 use uct_core::SendError;
 
 use super::{Blocked, Conn};
+use crate::iface::agenda::Pass;
 use crate::iface::endpoint::{Marks, State};
 use crate::iface::event::Notify;
 use crate::iface::job::{Content, Job, Transfer};
@@ -55,13 +56,17 @@ impl Conn<'_> {
             && self.active.replies.is_empty()
     }
 
-    /// Pending requests are exempt: they were told that it is their turn.
+    /// Whether the line is full. A pass for it is used up.
     #[inline(always)]
     fn must_wait_for_others(&mut self) -> bool {
-        self.is_one_too_many()
-            && self.common.agenda.pending_turn.is_none()
-            && !self.ep.marks.take(Marks::HAD_TURN)
-            && !std::mem::take(&mut self.peer.admits_newcomer)
+        if self.is_one_too_many() {
+            match self.common.agenda.pass_for(self.ep, self.peer) {
+                Some(Pass::Turn) => self.ep.marks.set(Marks::HAD_TURN, false),
+                Some(Pass::Newcomer) => self.peer.admits_newcomer = false,
+                None => return true,
+            }
+        }
+        false
     }
 
     /// Whether a send is likely to succeed. If not, the endpoint will be pumped when that changes.

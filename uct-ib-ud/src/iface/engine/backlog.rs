@@ -50,7 +50,9 @@ impl Engine {
 
     /// A request has had no answer for the whole timeout, so those behind it need not try.
     pub(super) fn fail_backlog(&mut self, peer: PeerId) {
-        for handle in self.backlogs.remove(&peer).into_iter().flatten() {
+        let Some(backlog) = self.backlogs.remove(&peer) else { return };
+        self.peers[peer].waiting.retain(|waiter| !matches!(waiter, Waiter::Backlog));
+        for handle in backlog {
             if self.is_unstarted(handle) {
                 self.fail(handle.id, Failure::Timeout);
             }

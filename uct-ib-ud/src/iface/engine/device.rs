@@ -78,6 +78,7 @@ impl Engine {
         let state = std::mem::replace(&mut self.peers[id].route, RouteState::Closed);
         self.resolving -= usize::from(state == RouteState::Resolving);
         self.backlogs.remove(&id);
+        self.peers[id].waiting.clear();
         if state != RouteState::Closed {
             self.common.outbox.link.close_route(id.route());
         }

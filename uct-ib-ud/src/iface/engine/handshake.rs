@@ -25,9 +25,8 @@ impl Engine {
             return;
         };
         let number = (peer, request.conn_sn);
-        let known = [self.connections.holder(number), self.connections.heir(number)];
-        let abandoned =
-            known[0].filter(|&id| offer.is_none() && self.ep(id).has_abandoned_request());
+        let (holder, heir) = (self.connections.holder(number), self.connections.heir(number));
+        let abandoned = holder.filter(|&id| offer.is_none() && self.ep(id).has_abandoned_request());
         if let Some(id) = abandoned {
             // UCX aborts if it is shown two ids for one connection, and may yet see that request.
             // So the new endpoint takes over the id: the table hands out the one freed last.
@@ -36,7 +35,10 @@ impl Engine {
                 return;
             }
             self.free(id);
-        } else if known.into_iter().flatten().any(|id| self.on_matching_request(id, request, offer))
+        } else if holder
+            .into_iter()
+            .chain(heir)
+            .any(|id| self.on_matching_request(id, request, offer))
         {
             return;
         }
@@ -44,9 +46,10 @@ impl Engine {
         self.ep(id).conn_sn = request.conn_sn;
         let Some(offer) = offer else {
             self.connections.assign(number, id);
-            return self.answer_stock(id, request.ep, abandoned.is_some().into());
+            let own_requests = usize::from(abandoned.is_some());
+            return self.answer_stock(id, request.ep, own_requests);
         };
-        if known[0].is_some_and(|holder| !matches!(self.ep(holder).state, State::Ended(_))) {
+        if holder.is_some_and(|holder| !matches!(self.ep(holder).state, State::Ended(_))) {
             self.connections.name_heir(number, id);
         } else {
             self.connections.assign(number, id);

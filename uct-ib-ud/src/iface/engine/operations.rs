@@ -80,9 +80,8 @@ impl Engine {
     fn would_refuse_idle(&self, id: EpId, len: usize) -> bool {
         let Endpoint { core: ep, active: None } = &self.eps[id.index()] else { return false };
         let (peer, agenda) = (&self.peers[ep.peer], &self.common.agenda);
-        let is_exempt =
-            agenda.pending_turn.is_some() || ep.marks.has(Marks::HAD_TURN) || peer.admits_newcomer;
-        (ep.state != State::Open || (agenda.is_line_full(peer) && !is_exempt))
+        let must_wait = agenda.is_line_full(peer) && agenda.pass_for(ep, peer).is_none();
+        (ep.state != State::Open || must_wait)
             && len <= self.common.params.max_message(peer, ep.dialect)
     }
 

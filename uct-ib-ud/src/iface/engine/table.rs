@@ -113,6 +113,7 @@ impl Engine {
     pub(super) fn detach(&mut self, id: EpId) {
         let endpoint = &mut self.eps[id.index()];
         let Some(mut active): Option<Box<Active>> = endpoint.active.take() else { return };
+        debug_assert_eq!(active.status.charged, 0);
         endpoint.core.acked = active.window.acked();
         let peer = &mut self.peers[endpoint.core.peer];
         self.common.outbox.retire(active.packer.seal(), peer);
