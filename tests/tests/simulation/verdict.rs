@@ -85,9 +85,14 @@ impl Ledger {
             // A stock peer has no reset, but its request can show that it has restarted.
             Failure::Reset if end.is_stock => self.may_be_mistaken(end),
             Failure::Reset => {
-                // The confirmation of a close is repeated only a few times.
-                let is_unconfirmed = end.let_go.is_some() && self.plan.weather != Weather::Clear;
-                is_cut_off || is_unconfirmed || self.has_partner_left(end, at)
+                // The confirmation of a close is repeated only a few times. Without lingering,
+                // one full queue can take them all.
+                let may_be_lost = self.plan.weather != Weather::Clear
+                    || self.plan.nodes[end.peer].linger_timeout.is_zero();
+                is_cut_off
+                    || (end.let_go.is_some() && may_be_lost)
+                    || self.has_partner_left(end, at)
+                    || self.has_lost_to_forerunner(end)
             }
             Failure::Timeout => {
                 let is_turned_away = end.is_connecting && self.have_lasted(&[&peer.crowded], at);
@@ -138,6 +143,20 @@ impl Ledger {
                         && (at <= by || !end.is_stock)
                 })
         })
+    }
+
+    /// The peer's own connect answered this one, and then took a late reply of an earlier one.
+    fn has_lost_to_forerunner(&self, end: &End) -> bool {
+        let is_untried =
+            |end: &End| matches!(end.origin, Origin::Connect(_)) && end.partner.is_none();
+        let is_forerunner = |other: &End| other.let_go.is_some_and(|at| at <= end.born);
+        is_untried(end)
+            && self.may_be_partner(end).any(|other| {
+                is_untried(other)
+                    && other.born <= end.born
+                    && (other.failure.is_some() || other.let_go.is_some())
+                    && self.may_be_partner(other).any(is_forerunner)
+            })
     }
 
     /// Until a message has passed, the oracle cannot tell which end is whose partner.
