@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::mpsc;
 
 use uct_ib_ud::sim::{NodeId, Verdict};
-use uct_ib_ud::{Dialect, Failure, Settings};
+use uct_ib_ud::{Dialect, Failure, Settings, Token};
 use ud_tests::cluster::{Cluster, MS, SECOND};
 
 use crate::{TIMEOUT, note, notes, results, settings};
@@ -99,4 +99,25 @@ fn a_late_extended_reply_does_not_stand_in_for_a_stock_message() {
     note(&mut cluster, b, eps[1], b"first");
     cluster.run_for(SECOND);
     assert_eq!(notes(&mut cluster, a), [b"first"]);
+}
+
+#[test]
+fn a_close_that_waits_for_a_buffer_does_not_time_out_while_the_peer_answers() {
+    let (mut cluster, mut settings) = (Cluster::default(), speaking(Dialect::Stock));
+    settings.tx_max_bufs = 16;
+    let (a, b) = (cluster.add_with(&settings), cluster.add());
+    let [first, second, patient] = [(); 3].map(|()| cluster.connect(a, b));
+    cluster.run_for(MS);
+    // The first two get no answers, so each in turn holds the buffers for a whole timeout.
+    cluster.network.set_filter(|datagram| match datagram.bytes[0] {
+        0 | 1 => Verdict::Drop,
+        _ => Verdict::Deliver,
+    });
+    for ep in [first, second, patient] {
+        (0..20).for_each(|_| note(&mut cluster, a, ep, b"waits"));
+    }
+    cluster.tx(a).close(patient, 3 * TIMEOUT, Token(1)).unwrap();
+    let took = cluster.run_until(3 * TIMEOUT, |cluster| cluster.app(a).done.len() == 61);
+    assert_eq!((results(&mut cluster, a)[60], notes(&mut cluster, b).len()), (Ok(0), 20));
+    assert!(took > TIMEOUT * 3 / 2);
 }

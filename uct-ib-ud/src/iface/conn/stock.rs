@@ -22,6 +22,8 @@ impl Conn<'_> {
                 self.again().sample(timed, is_late);
             }
             self.acknowledge(ack);
+        } else if self.active.window.is_empty() {
+            self.active.status.watchdog.on_alive();
         }
         if header.kind == Kind::Nak && ack == self.active.window.acked() {
             self.again().go_back();
