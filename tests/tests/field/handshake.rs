@@ -81,3 +81,23 @@ fn a_burst_of_connects_to_nobody_fails_without_each_taking_its_turn() {
     cluster.run_for(SECOND / 8);
     assert_eq!(cluster.app(a).failed.len(), 10_000);
 }
+
+#[test]
+fn a_late_ack_of_an_earlier_life_does_not_end_a_new_connection() {
+    let mut cluster = Cluster::default();
+    let (client, server) = (cluster.add(), cluster.add());
+    // Each handshake ends with an ack.
+    by_number(&cluster, |number| match number {
+        2 => Verdict::Delay(500 * US),
+        5 => Verdict::Drop,
+        _ => Verdict::Deliver,
+    });
+    cluster.connect(client, server);
+    cluster.run_for(100 * US);
+    cluster.restart(client, &Settings::default());
+    let ep = cluster.connect(client, server);
+    cluster.run_for(MS);
+    note(&mut cluster, client, ep, b"alive");
+    cluster.run_for(MS);
+    assert_eq!(notes(&mut cluster, server), [b"alive"]);
+}

@@ -225,9 +225,6 @@ impl Engine {
             peer.next_conn_sn = ConnSn::default();
             self.common.outbox.link.renew_route(peer_id.route());
         }
-        self.fail_eps_of(peer_id, Failure::Reset, |ep| {
-            ep.state == State::Answering && ep.remote_life != life
-        });
         let witnesses: BTreeMap<_, _> = self
             .eps_of(peer_id)
             .map(|id| (id, &self.eps[id.index()].core))
