@@ -190,3 +190,18 @@ fn a_pause_of_the_peer_draws_few_probes_however_many_endpoints_wait() {
     let probes = after.probes_sent - before.probes_sent;
     assert!(probes < 200 && after.resends == before.resends, "{probes} probes, {after:?}");
 }
+
+#[test]
+fn the_peer_hears_of_each_end_when_a_crowd_is_destroyed_at_once() {
+    const EPS: usize = 20_000;
+    let _turn = take_turn();
+    let mut cluster = Cluster::default();
+    let (a, b) = (cluster.add(), cluster.add());
+    let eps: Vec<_> = (0..EPS).map(|_| cluster.start_connect(a, b)).collect();
+    cluster.run_for(SECOND);
+    cluster.stall(b, 5 * MS);
+    eps.into_iter().for_each(|ep| cluster.tx(a).destroy(ep));
+    cluster.run_for(SECOND);
+    assert_eq!([a, b].map(|node| cluster.usage(node).eps), [0; 2]);
+    assert_eq!(cluster.app(b).failed.len(), EPS);
+}

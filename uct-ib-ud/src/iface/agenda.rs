@@ -24,6 +24,8 @@ pub(super) enum Timer {
         generation: u32,
         round: u8,
     },
+    /// Lets further endpoints tell the peer for the first time.
+    Farewells(PeerId),
     /// Frees an id that a peer may know.
     Linger {
         id: EpId,

@@ -148,7 +148,7 @@ impl Engine {
         };
         match (header.kind, ep.state) {
             (Kind::Reset | Kind::Closed | Kind::Unknown, _) => self.on_farewell(id, header),
-            (Kind::Gone, State::Ended(_)) => self.stop_farewells(id),
+            (Kind::Gone, State::Ended(_)) => self.on_farewell_answered(id),
             (Kind::Data | Kind::Probe, State::Ended(_)) => {
                 drops.no_endpoint += 1;
                 self.answer_for_ended(id);

@@ -168,7 +168,7 @@ impl Engine {
         if peer_has_ended || was_answering {
             ep.marks.set(Marks::KNOWN, false);
         } else {
-            self.say_farewell(id, 0);
+            self.queue_farewell(id);
         }
     }
 
@@ -262,7 +262,7 @@ impl Engine {
             self.send_final(id, Kind::Gone);
         }
         if matches!(self.ep(id).state, State::Ended(_)) {
-            return self.stop_farewells(id);
+            return self.on_farewell_answered(id);
         }
         let mut conn = self.conn(id);
         let (peer, life) = (conn.ep.peer, conn.ep.remote_life);

@@ -5,6 +5,7 @@ mod backlog;
 mod close;
 mod connect;
 mod device;
+mod farewells;
 mod handshake;
 mod listen;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub(super) struct Engine {
     peers: Peers,
     connections: Connections,
     backlogs: backlog::Backlogs,
+    farewells: farewells::Farewells,
     active: Vec<EpId>,
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare_blocks: Vec<Box<Active>>,
@@ -78,6 +80,7 @@ impl Engine {
             eps: Slab::new(),
             connections: Connections::default(),
             backlogs: backlog::Backlogs::default(),
+            farewells: farewells::Farewells::default(),
             active: Vec::new(),
             spare_blocks: Vec::new(),
             shrink_at: 0,

@@ -46,6 +46,7 @@ impl Engine {
         self.eps.shrink_to_fit();
         self.peers.shrink_to_fit();
         self.connections.shrink_to_fit();
+        self.farewells.shrink_to_fit();
         self.active.shrink_to_fit();
         self.spare_blocks.truncate(self.eps.len());
         self.common.agenda.idle_peers.shrink_to_fit();

@@ -105,6 +105,7 @@ impl Engine {
             }
             Timer::Linger { id, generation } if self.is_generation(id, generation) => self.free(id),
             Timer::Farewell { .. } | Timer::Linger { .. } => {}
+            Timer::Farewells(peer) => self.on_farewell_timer(peer),
             Timer::Keepalive(id) => {
                 if let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.keepalive_at == at) {
                     peer.keepalive_at = Time::NEVER;
