@@ -6,7 +6,7 @@ use std::alloc::System;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use uct_ib_ud::sim::Verdict;
+use uct_ib_ud::sim::{Config, Impairments, Verdict};
 use uct_ib_ud::{Flush, SendError, Settings, Token};
 use ud_tests::cluster::{Cluster, ENDLESS, MS, NOTE, Population, SECOND, US};
 
@@ -204,4 +204,27 @@ fn the_peer_hears_of_each_end_when_a_crowd_is_destroyed_at_once() {
     cluster.run_for(SECOND);
     assert_eq!([a, b].map(|node| cluster.usage(node).eps), [0; 2]);
     assert_eq!(cluster.app(b).failed.len(), EPS);
+}
+
+/// Sends on so many endpoints, over so slow a link, that a round of turns outlasts the timeout.
+fn send_in_long_rounds(count: usize, len: usize, loss: f64) {
+    const EPS: usize = 1500;
+    let mut cluster = Cluster::new(Config { bits_per_second: 10_000_000, ..Config::default() });
+    let mut settings = Settings::default();
+    settings.timeout = 3 * SECOND;
+    let (a, b) = (cluster.add_with(&settings), cluster.add_with(&settings));
+    let eps = [(); EPS].map(|()| cluster.connect(a, b));
+    cluster.network.set_impairments(Impairments { loss, ..Impairments::default() });
+    for &ep in eps.iter().cycle().take(count * EPS) {
+        cluster.tx(a).am_zcopy(ep, NOTE, &[], vec![0; len].into(), Token(0)).unwrap();
+    }
+    cluster.run_until(600 * SECOND, |cluster| cluster.app(a).done.len() == count * EPS);
+    assert_eq!([a, b].map(|node| cluster.app(node).failed.len()), [0; 2]);
+    assert_eq!(cluster.app(b).notes.len(), count * EPS);
+}
+
+#[test]
+fn a_lost_datagram_does_not_time_out_behind_a_crowd() {
+    let _turn = take_turn();
+    send_in_long_rounds(3, 3000, 0.01);
 }

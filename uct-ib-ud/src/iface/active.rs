@@ -103,6 +103,7 @@ pub(super) struct Closing {
 pub(super) struct Listed {
     pub ready: bool,
     pub at_peer: bool,
+    pub resend: bool,
     pub stalled: bool,
     pub rationed: bool,
     pub lazy_ack: bool,

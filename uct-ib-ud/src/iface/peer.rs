@@ -49,6 +49,8 @@ pub(super) enum RouteState {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Waiter {
     Ep(EpId),
+    /// Has lost datagrams. Their timeout is running, so they go ahead, beside its usual turn.
+    Resend(EpId),
     /// All the connects that have yet to make a request.
     Backlog,
 }

@@ -117,6 +117,11 @@ impl Conn<'_> {
         if !std::mem::replace(&mut self.active.status.listed.at_peer, true) {
             self.peer.waiting.push_back(Waiter::Ep(self.id));
         }
+        if self.active.window.has_lost()
+            && !std::mem::replace(&mut self.active.status.listed.resend, true)
+        {
+            self.peer.waiting.push_front(Waiter::Resend(self.id));
+        }
         self.active.status.is_blocked = true;
         Blocked
     }
@@ -232,7 +237,7 @@ impl Conn<'_> {
     }
 
     #[cold]
-    pub(super) fn resend_lost(&mut self) -> Result<(), Blocked> {
+    pub fn resend_lost(&mut self) -> Result<(), Blocked> {
         while let Some(seq) = self.active.window.next_lost() {
             self.resend(seq)?;
         }

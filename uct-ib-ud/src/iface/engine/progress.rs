@@ -287,6 +287,15 @@ impl Engine {
             self.common.agenda.quantum = QUANTUM;
             match waiter {
                 Waiter::Backlog => self.serve_backlog(peer_id),
+                Waiter::Resend(id) => {
+                    if let Some(mut conn) =
+                        self.active_conn(id).filter(|conn| conn.ep.peer == peer_id)
+                    {
+                        conn.active.status.listed.resend = false;
+                        // If it is blocked, it is on a list again.
+                        let _ = conn.resend_lost();
+                    }
+                }
                 Waiter::Ep(id) => {
                     if let Some(mut conn) =
                         self.active_conn(id).filter(|conn| conn.ep.peer == peer_id)
