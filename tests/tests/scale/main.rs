@@ -228,3 +228,9 @@ fn a_lost_datagram_does_not_time_out_behind_a_crowd() {
     let _turn = take_turn();
     send_in_long_rounds(3, 3000, 0.01);
 }
+
+#[test]
+fn the_rest_of_a_large_message_may_wait_behind_a_crowd() {
+    let _turn = take_turn();
+    send_in_long_rounds(1, 10_000, 0.0);
+}

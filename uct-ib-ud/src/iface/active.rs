@@ -129,6 +129,8 @@ pub(super) struct Status {
     pub saw_duplicate: bool,
     /// Counted among the senders that share the receive queue.
     pub is_receiving: bool,
+    /// How many of the peer's endpoints had joined them when this endpoint last looked.
+    pub senders_seen: u8,
     /// A record was refused for want of memory, so the peer is told that we are busy.
     pub is_stuck: bool,
     /// Where in the next datagram that record is.

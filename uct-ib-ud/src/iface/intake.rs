@@ -3,7 +3,7 @@
 use ucs_util::Pool;
 
 use super::keep::{Keeper, Spares};
-use super::peer::Peer;
+use super::peer::{Peer, PeerId};
 use crate::settings::Settings;
 use crate::wire::extended::MAX_SPAN;
 use crate::wire::number::{Credit, EpId};
@@ -33,6 +33,7 @@ pub(super) struct Intake {
     /// Has been refused reassembly space, and gets the next, so that small messages cannot starve it.
     next_to_assemble: Option<EpId>,
     senders: usize,
+    joined: [u8; 256],
     capacity: usize,
     max_deferred: usize,
     max_kept: usize,
@@ -58,6 +59,7 @@ impl Intake {
             replies: 0,
             next_to_assemble: None,
             senders: 0,
+            joined: [0; _],
             capacity,
             max_deferred: settings.max_deferred,
             max_kept: settings.max_kept,
@@ -110,6 +112,13 @@ impl Intake {
         peer.senders = if joined { peer.senders + 1 } else { peer.senders - 1 };
         self.senders += usize::from(peer.senders > 0);
         self.set_capacity(self.capacity);
+    }
+
+    /// A wrapping count of the endpoints of `peer` that have begun to send. A peer has no byte to
+    /// spare for it, and sharing one with others only makes us more patient.
+    #[inline]
+    pub fn joined(&mut self, peer: PeerId) -> &mut u8 {
+        &mut self.joined[usize::from(peer.route().0 as u8)]
     }
 
     /// Whether the credit of all would stay the same with one sender less at `peer`.

@@ -39,11 +39,20 @@ impl Conn<'_> {
         true
     }
 
-    /// Others may be waiting for this peer's large message, so only more of it shows life.
+    /// Others may be waiting for this peer's large message, so only more of it shows life. While
+    /// data comes on the peer's other endpoints, though, the rest may be waiting for its turn.
     #[inline(always)]
-    fn is_owed_data(&self) -> bool {
+    fn is_owed_data(&mut self) -> bool {
         (self.active.assembly.is_some() || self.common.intake.is_next_in_line(self.id))
             && !self.active.status.is_stuck
+            && !self.have_others_received()
+    }
+
+    /// Since this was last asked. On a slow path, each ceases to be a sender before the next is one.
+    fn have_others_received(&mut self) -> bool {
+        let (status, joined) = (&mut self.active.status, *self.common.intake.joined(self.ep.peer));
+        std::mem::replace(&mut status.senders_seen, joined) != joined
+            || self.peer.senders > u32::from(status.is_receiving)
     }
 
     #[cold]

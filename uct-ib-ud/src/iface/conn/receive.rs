@@ -60,6 +60,9 @@ impl Conn<'_> {
         self.active.status.was_used = true;
         if !std::mem::replace(&mut self.active.status.is_receiving, true) {
             self.common.intake.count_sender(self.peer, true);
+            let joined = self.common.intake.joined(self.ep.peer);
+            *joined = joined.wrapping_add(1);
+            self.active.status.senders_seen = *joined;
             self.want_alarm();
         }
     }
