@@ -14,6 +14,9 @@ use crate::iface::report::EpInfo;
 use crate::wire::number::{AmId, EpId};
 use crate::wire::record::{self, Record};
 
+/// How many endpoints one poll of an iface's flush hurries. The others are acknowledged a little later.
+const MOST_HURRIED: usize = 256;
+
 impl Engine {
     /// The whole cost of a packed send.
     #[inline(always)]
@@ -176,13 +179,17 @@ impl Engine {
     pub fn flush_all(&mut self) -> Flush {
         let is_waiting = self.common.outbox.has_completions() || !self.backlogs.is_empty();
         let mut flush = if is_waiting { Flush::InProgress } else { Flush::Done };
+        let mut hurried = 0;
         for index in 0..self.active.len() {
             let mut conn = self.conn(self.active[index]);
             let is_connecting =
                 matches!(conn.ep.state, State::Requesting | State::Resolving | State::Applying);
             if is_connecting || !conn.active.is_flushed() || conn.active.closing.is_some() {
                 conn.ask_for_last_ack();
-                flush = Flush::InProgress;
+                (flush, hurried) = (Flush::InProgress, hurried + 1);
+                if hurried == MOST_HURRIED {
+                    break;
+                }
             }
         }
         self.serve();
