@@ -234,3 +234,20 @@ fn the_rest_of_a_large_message_may_wait_behind_a_crowd() {
     let _turn = take_turn();
     send_in_long_rounds(1, 10_000, 0.0);
 }
+
+#[test]
+fn connects_that_a_full_peer_drops_do_not_hold_up_established_traffic() {
+    let _turn = take_turn();
+    let (mut cluster, mut settings) = (Cluster::default(), Settings::default());
+    settings.max_num_eps = 1;
+    let (a, b) = (cluster.add(), cluster.add_with(&settings));
+    let ep = cluster.connect(a, b);
+    for _ in 0..1000 {
+        cluster.start_connect(a, b);
+    }
+    for sent in 1..=20 {
+        cluster.run_for(SECOND);
+        cluster.send(a, ep, 1, 100_000);
+        cluster.run_until(100 * MS, |cluster| cluster.app(b).messages == sent);
+    }
+}

@@ -314,6 +314,10 @@ impl Conn<'_> {
         );
         self.active.status.handshake_due = false;
         self.active.status.timed = None;
+        // The next alarm may be a second away, and requests that the peer drops would hold its window.
+        if self.active.status.watchdog.silence() >= self.common.params.timing.tick {
+            self.discharge(u32::MAX);
+        }
         if !self.ep.marks.has(Marks::KNOWN) && self.common.ticker.now() >= self.peer.next_sample {
             self.start_timing(Seq::default());
         }
