@@ -1,5 +1,6 @@
 //! What very many endpoints and peers cost. `benches/scale.rs` measures the full sizes.
 
+mod mixed;
 mod storm;
 
 use std::alloc::System;
