@@ -2,8 +2,8 @@
 
 use uct_ib_ud::sim::{Impairments, NodeId, Verdict};
 use uct_ib_ud::{
-    Ep, Error, Event, Failure, Listen, Refusal, Rights, SendError, ServiceId, Settings, Token,
-    Usage,
+    Dialect, Ep, Error, Event, Failure, Listen, Refusal, Rights, SendError, ServiceId, Settings,
+    Token, Usage,
 };
 use ud_tests::cluster::{Cluster, MS, NOTE, SECOND};
 
@@ -63,15 +63,19 @@ fn an_endpoint_beyond_the_limit_is_refused_with_the_setting_to_raise() {
 }
 
 #[test]
-fn a_connect_to_a_full_iface_waits_for_room() {
+fn a_connect_to_a_full_iface_is_refused_at_once_unless_it_is_stock() {
     let Fan { mut cluster, receiver, senders } = Fan::new(3, |it| it.max_num_eps = 3);
-    let late = cluster.add();
-    cluster.start_connect(late, receiver);
+    let (late, stock) =
+        (cluster.add(), cluster.add_with(&settings(|it| it.dialect = Dialect::Stock)));
+    let [refused, _] = [late, stock].map(|node| cluster.start_connect(node, receiver));
+    cluster.run_until(MS, |cluster| !cluster.app(late).failed.is_empty());
+    assert_eq!(cluster.app(late).failed[0].cause, Failure::PeerFull);
+    cluster.tx(late).destroy(refused);
     cluster.run_for(100 * MS);
-    assert_eq!((cluster.app(late).connected, cluster.usage(receiver).eps), (0, 3));
-    assert!(cluster.tx(receiver).counters().drops.over_limit > 0);
+    assert_eq!([late, stock, receiver].map(|node| cluster.usage(node).eps), [0, 1, 3]);
+    assert!(cluster.tx(receiver).counters().drops.over_limit > 1);
     cluster.tx(senders[0].0).destroy(senders[0].1);
-    cluster.run_until(SECOND, |cluster| cluster.app(late).connected == 1);
+    cluster.run_until(SECOND, |cluster| cluster.app(stock).connected == 1);
 }
 
 #[test]
@@ -200,6 +204,21 @@ fn queued_operations_on_an_endpoint_are_bounded() {
     let mut send = || cluster.tx(node).am_zcopy(ep, NOTE, &[], vec![0; 9000].into(), Token(0));
     let refusal = (0..1000).find_map(|_| send().err());
     assert!(matches!(refusal, Some((SendError::NoResource, buf)) if buf.len() == 9000));
+}
+
+#[test]
+fn gets_beyond_the_unanswered_ones_queue_until_answers_come() {
+    let Fan { mut cluster, receiver, senders } = Fan::new(1, |_| ());
+    let (node, ep) = senders[0];
+    let key = cluster.tx(receiver).expose(vec![0; 8], Rights::ALL).unwrap();
+    // So that the congestion window is not the limit.
+    cluster.send(node, ep, 1000, 4000);
+    cluster.run_for(MS);
+    let mut get = || cluster.tx(node).get(ep, key.at(0), vec![0; 8].into(), Token(0));
+    let accepted = (0..2000).take_while(|_| get().is_ok()).count();
+    assert_eq!(accepted, 1024 + 256);
+    cluster.run_until(SECOND, |cluster| cluster.app(node).done.len() == accepted);
+    assert!(cluster.app(node).done.iter().all(|done| done.result.is_ok()));
 }
 
 #[test]

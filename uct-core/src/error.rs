@@ -122,6 +122,9 @@ pub enum Failure {
     /// The peer refused the connection.
     #[error("the peer refused the connection")]
     Refused,
+    /// The peer has as many endpoints as it allows, and refused one more.
+    #[error("the peer is at its limit of endpoints: raise UCX_MAX_NUM_EPS there")]
+    PeerFull,
     /// The peer speaks only UCX's protocol, which lacks this operation.
     #[error("unsupported by a stock UCX peer")]
     Unsupported,

@@ -17,6 +17,10 @@ impl Spells {
         }
     }
 
+    pub fn has_held(&self, period: &Range<Time>) -> bool {
+        self.0.iter().any(|spell| spell.start <= period.end && spell.end >= period.start)
+    }
+
     /// For how much of `period` it held.
     pub fn within(&self, period: &Range<Time>) -> Duration {
         let overlap = |spell: &Range<Time>| {

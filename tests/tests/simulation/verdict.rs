@@ -79,6 +79,7 @@ impl Ledger {
         match cause {
             Failure::Device => own.crashed.is_some(),
             Failure::Refused => end.origin == Origin::Client,
+            Failure::PeerFull => end.is_connecting && peer.crowded.has_held(&(end.born..at)),
             Failure::Unsupported => end.origin == Origin::Client && end.is_stock,
             Failure::Deadline => end.let_go.is_some(),
             Failure::PeerClosed => self.may_be_partner(end).any(|other| other.let_go.is_some()),

@@ -24,6 +24,7 @@ pub(super) const MAX_PREFIX: usize = MAX_HEADER - extended::HEADER_LEN;
 const SHORT_BODY: usize = 40;
 /// Room that data leaves for acks and other control packets.
 const CONTROL_RESERVE: usize = 16;
+const MOST_SEARCHED: usize = 4096;
 
 pub(super) struct Outbox {
     pub link: Box<dyn Link>,
@@ -86,8 +87,10 @@ impl Outbox {
         self.count > self.refused || self.completions.len() > self.settled
     }
 
-    pub fn has_completions_of(&self, ep: Ep) -> bool {
-        self.completions.iter().any(|(_, completion, _)| completion.ep == ep)
+    /// Too many to search count as a yes, or flushing a crowd would take quadratic time.
+    pub fn may_have_completions_of(&self, ep: Ep) -> bool {
+        self.completions.len() > MOST_SEARCHED
+            || self.completions.iter().any(|(_, completion, _)| completion.ep == ep)
     }
 
     pub fn has_completions(&self) -> bool {

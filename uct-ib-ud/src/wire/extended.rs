@@ -47,10 +47,12 @@ pub(crate) enum Kind {
     MtuProbe,
     /// The length of the `MtuProbe` that arrived, as two bytes.
     MtuAck,
+    /// Refuses the connect request that had this tag: the sender is at its limit of endpoints.
+    Full,
 }
 
 impl Kind {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Data,
         Self::Ack,
         Self::Probe,
@@ -60,6 +62,7 @@ impl Kind {
         Self::Gone,
         Self::MtuProbe,
         Self::MtuAck,
+        Self::Full,
     ];
 }
 
@@ -100,6 +103,12 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    pub fn full(to: EpId, tag: Tag) -> Self {
+        let (flags, credit) = (Flags::default(), Credit::BUSY);
+        let (seq, serial) = (WideSeq(0), ShortSerial(0));
+        Self { kind: Kind::Full, flags, to, credit, tag, seq, ack: seq, serial, echo: serial }
+    }
+
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
         let (raw, body) = Raw::ref_from_prefix(datagram).ok()?;

@@ -14,6 +14,7 @@ const STOCK_HEADER_LEN: usize = 8;
 const CONTROL_END: usize = STOCK_HEADER_LEN + 40;
 const OFFER_LEN: usize = 32;
 const MAGIC: &[u8] = b"uct-ud+\0";
+const FULL: u64 = 9;
 const MARKER: u64 = 0xFF_FFFE;
 const NO_EP: u64 = 0xFF_FFFF;
 const AM: u64 = 0x01;
@@ -142,12 +143,19 @@ impl Knowledge {
         (from, NODES[0], request(&mut Script(&[]), &from.address().to_bytes()))
     }
 
-    /// The reply to a recent request, or a stock message that has overtaken it.
+    /// The reply to a recent request, its refusal, or a stock message that has overtaken the reply.
     pub fn reply(&self, script: &mut Script<'_>) -> Option<Forged> {
         let request = self.requests.get(script.below(self.requests.len()))?;
         let mut bytes = Vec::new();
-        if script.below(8) == 7 {
-            put(&mut bytes, &[(request.from.ep, 3), (AM, 1), (script.near(1), 2), (1, 2)]);
+        match script.below(8) {
+            6 => {
+                put(&mut bytes, &[(MARKER, 3), (FULL, 1), (request.from.ep, 4)]);
+                put(&mut bytes, &[(request.tag.unwrap_or(0), 4), (0, 8), (0, 4)]);
+            }
+            7 => put(&mut bytes, &[(request.from.ep, 3), (AM, 1), (script.near(1), 2), (1, 2)]),
+            _ => {}
+        }
+        if !bytes.is_empty() {
             return Some((request.to, request.from.node, bytes));
         }
         put(&mut bytes, &[(request.from.ep, 3), (CONTROL | ACK_REQUEST, 1), (script.near(1), 2)]);

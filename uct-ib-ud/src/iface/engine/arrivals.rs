@@ -124,6 +124,10 @@ impl Engine {
     #[inline(never)]
     fn takes_unusual_data(&mut self, header: extended::Header, datagram: Datagram<'_>) -> bool {
         let header = &header;
+        if header.kind == Kind::Full {
+            self.on_peer_full(header);
+            return false;
+        }
         self.recognise_caller(header);
         let (id, drops) = (header.to, &mut self.common.counters.drops);
         let ep = self.eps.get(id.index()).map(|endpoint| &endpoint.core);

@@ -18,9 +18,6 @@ use crate::wire::number::{Credit, EpId};
 use crate::wire::record::Record;
 use crate::wire::stock;
 
-/// How often an end is announced unasked. After that, the peer's own probes find it out.
-const FAREWELLS: u8 = 6;
-
 impl Engine {
     pub fn close(
         &mut self,
@@ -173,7 +170,7 @@ impl Engine {
     }
 
     /// Frees an ended endpoint that nobody owns, as soon as its peer needs no more answers.
-    fn retire(&mut self, id: EpId) {
+    pub(super) fn retire(&mut self, id: EpId) {
         let ep = &self.eps[id.index()].core;
         if !ep.marks.has(Marks::KNOWN) && ep.parting != Parting::Later {
             self.free(id);
@@ -184,28 +181,6 @@ impl Engine {
                 .timers
                 .insert(at, Timer::Linger { id, generation: ep.handle.generation });
         }
-    }
-
-    /// The peer knows of the end, or will not be told any more.
-    pub(super) fn stop_farewells(&mut self, id: EpId) {
-        let ep = self.ep(id);
-        ep.marks.set(Marks::KNOWN, false);
-        if ep.owner == Owner::Nobody {
-            self.retire(id);
-        }
-    }
-
-    pub(super) fn say_farewell(&mut self, id: EpId, round: u8) {
-        let settings = &self.common.params.settings;
-        let wait =
-            (settings.timer_tick * (1 << round)).min(settings.linger_timeout / FAREWELLS.into());
-        if round == FAREWELLS {
-            return self.stop_farewells(id);
-        }
-        self.answer_for_ended(id);
-        let generation = self.ep(id).handle.generation;
-        let timer = Timer::Farewell { id, generation, round: round + 1 };
-        self.common.agenda.timers.insert(self.common.ticker.read() + wait, timer);
     }
 
     /// The application's handler has had all that came before the peer's close.
@@ -250,7 +225,7 @@ impl Engine {
         self.send_bare(ep.peer, &header);
     }
 
-    fn send_bare(&mut self, peer: PeerId, header: &[u8]) {
+    pub(super) fn send_bare(&mut self, peer: PeerId, header: &[u8]) {
         if self.peers[peer].route == RouteState::Ready {
             self.common.outbox.stage_control(peer.route(), header, &[], false);
         }

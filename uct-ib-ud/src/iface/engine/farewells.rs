@@ -9,9 +9,12 @@ use hashbrown::HashMap;
 
 use super::Engine;
 use crate::iface::agenda::Timer;
-use crate::iface::endpoint::Marks;
+use crate::iface::endpoint::{Marks, Owner};
 use crate::iface::peer::PeerId;
 use crate::wire::number::EpId;
+
+/// How often an end is announced unasked. After that, the peer's own probes find it out.
+const FAREWELLS: u8 = 6;
 
 /// Each has a timer, which removes it.
 pub(super) type Farewells = HashMap<PeerId, Departures>;
@@ -33,6 +36,28 @@ impl Engine {
         }
         self.farewells.entry(peer).or_default().waiting.push_back((id, generation));
         self.send_farewells(peer);
+    }
+
+    /// The peer knows of the end, or will not be told any more.
+    pub(super) fn stop_farewells(&mut self, id: EpId) {
+        let ep = self.ep(id);
+        ep.marks.set(Marks::KNOWN, false);
+        if ep.owner == Owner::Nobody {
+            self.retire(id);
+        }
+    }
+
+    pub(super) fn say_farewell(&mut self, id: EpId, round: u8) {
+        let settings = &self.common.params.settings;
+        let wait =
+            (settings.timer_tick * (1 << round)).min(settings.linger_timeout / FAREWELLS.into());
+        if round == FAREWELLS {
+            return self.stop_farewells(id);
+        }
+        self.answer_for_ended(id);
+        let generation = self.ep(id).handle.generation;
+        let timer = Timer::Farewell { id, generation, round: round + 1 };
+        self.common.agenda.timers.insert(self.common.ticker.read() + wait, timer);
     }
 
     pub(super) fn on_farewell_answered(&mut self, id: EpId) {

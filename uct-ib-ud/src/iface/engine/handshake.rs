@@ -42,7 +42,13 @@ impl Engine {
         {
             return;
         }
-        let Some(id) = self.add_half_open(peer, Owner::Peer) else { return };
+        let Some(id) = self.add_half_open(peer, Owner::Peer) else {
+            // The other limits pass by themselves, so a repeat of the request may succeed.
+            if let Some(offer) = offer.filter(|_| self.is_table_full()) {
+                self.send_bare(peer, &extended::Header::full(request.ep, offer.tag).to_bytes());
+            }
+            return;
+        };
         self.ep(id).conn_sn = request.conn_sn;
         let Some(offer) = offer else {
             self.connections.assign(number, id);
@@ -60,6 +66,21 @@ impl Engine {
         conn.active.caller = Some(Caller { ep: request.ep, offer });
         conn.active.status.handshake_due = true;
         conn.schedule();
+    }
+
+    pub(super) fn on_peer_full(&mut self, header: &extended::Header) {
+        // One that has answered the peer's own request needs no further endpoint there.
+        let Some(conn) = self.active_conn(header.to).filter(|conn| {
+            conn.ep.state == State::Requesting
+                && conn.ep.local_tag == header.tag
+                && conn.active.caller.is_none()
+        }) else {
+            self.common.counters.drops.no_endpoint += 1;
+            return;
+        };
+        // The peer has kept nothing, so the id need not linger.
+        conn.ep.marks.set(Marks::KNOWN, false);
+        self.fail(header.to, Failure::PeerFull);
     }
 
     fn admits_requests(&self) -> bool {

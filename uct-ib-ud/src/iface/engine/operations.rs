@@ -164,7 +164,7 @@ impl Engine {
             && !ep.marks.has(Marks::UNSYNCED);
         match ep.state {
             State::Unconnected => Ok(Flush::Done),
-            State::Open if is_settled && !self.common.outbox.has_completions_of(handle) => {
+            State::Open if is_settled && !self.common.outbox.may_have_completions_of(handle) => {
                 Ok(Flush::Done)
             }
             State::Ended(_) if ep.marks.has(Marks::LOST_NOTHING) => Ok(Flush::Done),

@@ -11,7 +11,7 @@ use crate::iface::active::AckOwed;
 use crate::iface::common::Common;
 use crate::iface::event::Event;
 use crate::iface::inbox::{Delivery, Inbox};
-use crate::iface::peer::{RouteState, Waiter};
+use crate::iface::peer::{PeerId, RouteState, Waiter};
 use crate::link::Arrivals;
 use crate::wire::number::EpId;
 
@@ -285,28 +285,24 @@ impl Engine {
                 continue;
             };
             self.common.agenda.quantum = QUANTUM;
-            match waiter {
-                Waiter::Backlog => self.serve_backlog(peer_id),
-                Waiter::Resend(id) => {
-                    if let Some(mut conn) =
-                        self.active_conn(id).filter(|conn| conn.ep.peer == peer_id)
-                    {
-                        conn.active.status.listed.resend = false;
-                        // If it is blocked, it is on a list again.
-                        let _ = conn.resend_lost();
-                    }
-                }
-                Waiter::Ep(id) => {
-                    if let Some(mut conn) =
-                        self.active_conn(id).filter(|conn| conn.ep.peer == peer_id)
-                    {
-                        conn.active.status.listed.at_peer = false;
-                        conn.serve();
-                    }
-                }
-            }
+            self.give_turn(peer_id, waiter);
             self.common.agenda.quantum = 0;
             self.common.agenda.peers.rotate_left(1);
+        }
+    }
+
+    fn give_turn(&mut self, peer: PeerId, waiter: Waiter) {
+        let (Waiter::Ep(id) | Waiter::Resend(id)) = waiter else { return self.serve_backlog(peer) };
+        let Some(mut conn) = self.active_conn(id).filter(|conn| conn.ep.peer == peer) else {
+            return;
+        };
+        if matches!(waiter, Waiter::Resend(_)) {
+            conn.active.status.listed.resend = false;
+            // If it is blocked, it is on a list again.
+            let _ = conn.resend_lost();
+        } else {
+            conn.active.status.listed.at_peer = false;
+            conn.serve();
         }
     }
 

@@ -21,11 +21,15 @@ const MOST_LARGE_SPARES: usize = 16;
 const SMALL_TABLE: usize = 1024;
 
 impl Engine {
+    pub(super) fn is_table_full(&self) -> bool {
+        self.eps.len() >= self.common.params.settings.ep_limit()
+    }
+
     pub(super) fn add_ep(&mut self, owner: Owner, dialect: Dialect) -> Result<EpId, Error> {
         let limit = self.common.params.settings.ep_limit();
         if self.is_broken {
             return Err(Error::Device(format!("{} has failed", self.common.params.link.device)));
-        } else if self.eps.len() >= limit {
+        } else if self.is_table_full() {
             return Err(Error::Limit { what: "endpoints", limit, setting: "UCX_MAX_NUM_EPS" });
         }
         self.generations = self.generations.wrapping_add(1);
