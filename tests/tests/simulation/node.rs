@@ -21,6 +21,7 @@ pub struct Node {
     pub stalled_until: Time,
     /// Until then the application computes, and only background passes run.
     pub away_until: Time,
+    turned_away: u64,
 }
 
 impl Node {
@@ -44,7 +45,7 @@ impl Node {
         };
         iface.set_async_handler([ASYNC_ID], state.forwarder(ASYNC_ID));
         let (stalled_until, away_until) = (Time(0), Time(0));
-        Self { iface, state, due: Time::NEVER, stalled_until, away_until }
+        Self { iface, state, due: Time::NEVER, stalled_until, away_until, turned_away: 0 }
     }
 
     pub fn next_run(&self) -> Time {
@@ -112,7 +113,7 @@ impl World {
 
     pub fn after_call(&mut self, node: usize) {
         let (now, settings) = (self.ledger.network.now(), &self.ledger.plan.nodes[node]);
-        let Node { iface, due, .. } = &mut self.nodes[node];
+        let Node { iface, due, turned_away, .. } = &mut self.nodes[node];
         *due = iface.next_deadline().map_or(*due, |wait| (now + wait).min(*due));
         let (usage, counters) = (iface.tx().usage(), iface.tx().counters());
         assert!(usage.eps <= settings.max_num_eps && usage.half_open <= settings.max_half_open);
@@ -124,6 +125,10 @@ impl World {
         let is_at_limit =
             usage.eps == settings.max_num_eps || usage.half_open == settings.max_half_open;
         self.ledger.histories[node].full.note(now, is_full);
+        if std::mem::replace(turned_away, counters.drops.over_limit) < counters.drops.over_limit {
+            // A limit may be reached and left within one call.
+            self.ledger.histories[node].crowded.note(now, true);
+        }
         self.ledger.histories[node].crowded.note(now, is_full || is_at_limit);
         self.equip_new_ends();
         self.audit_memory();
