@@ -166,6 +166,7 @@ fn run(seed: u64, dialect: Dialect, eps: usize, loss: f64) {
 fn every_call_on_a_crowd_ends_once_whatever_befalls_other_peers() {
     let _turn = crate::take_turn();
     for dialect in [Dialect::Extended, Dialect::Stock] {
-        (0..2).for_each(|seed| run(seed, dialect, 2000, 0.02));
+        run(0, dialect, 2000, 0.02);
+        run(2, dialect, 2000, 0.1);
     }
 }

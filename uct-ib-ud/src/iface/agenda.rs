@@ -17,6 +17,8 @@ pub(super) enum Timer {
     /// An active endpoint's own, which counts only if it is the one last set.
     Alarm(EpId),
     Reorder(EpId),
+    /// Takes a resend out of the congestion window, as the alarm would if it had not backed off.
+    WriteOff(EpId),
     CloseDeadline(EpId),
     /// Tells the peer again that the endpoint has ended.
     Farewell {

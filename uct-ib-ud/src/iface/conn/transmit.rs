@@ -2,6 +2,7 @@
 
 use super::{Blocked, Conn};
 use crate::iface::active::{AckOwed, Alarm, Timed};
+use crate::iface::agenda::Timer;
 use crate::iface::endpoint::{Marks, State};
 use crate::iface::packer::Body;
 use crate::iface::peer::{RouteState, Waiter};
@@ -248,6 +249,11 @@ impl Conn<'_> {
         self.admit(seq)?;
         let serial = self.ep.serial.advance();
         self.active.status.has_resent = true;
+        let (status, tick) = (&self.active.status, self.common.params.timing.tick);
+        if status.charged == 1 && status.watchdog.silence() >= tick {
+            let at = self.common.ticker.read() + tick;
+            self.common.agenda.timers.insert(at, Timer::WriteOff(self.id));
+        }
         self.note_transmission(seq, true);
         let route = self.ep.peer.route();
         if !self.ep.is_stock() {

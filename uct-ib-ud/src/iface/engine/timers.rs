@@ -93,6 +93,11 @@ impl Engine {
                     conn.find_losses(before);
                 }
             }
+            Timer::WriteOff(id) => {
+                if let Some(mut conn) = self.active_conn(id) {
+                    conn.discharge(u32::MAX);
+                }
+            }
             Timer::CloseDeadline(id) => {
                 if self.active_conn(id).is_some_and(|mut conn| conn.watch_close_deadline()) {
                     self.fail(id, Failure::Deadline);
