@@ -144,6 +144,10 @@ impl Spares {
             self.bytes -= self.regions[index].capacity();
             return self.regions.remove(index);
         }
+        // The new one replaces one that no search reaches, or each miss would add to the hoard.
+        if self.regions.len() > Self::SEARCH {
+            self.drop_oldest();
+        }
         let mut bytes = Vec::new();
         // Sizes are rounded, so that messages of mixed lengths find each other's buffers.
         bytes.try_reserve_exact(len.next_multiple_of((len.next_power_of_two() / 4).max(1))).ok()?;
@@ -167,7 +171,11 @@ impl Spares {
         self.bytes += region.capacity();
         self.regions.push_back(region);
         while self.regions.len() > Self::MOST || self.bytes > Self::MOST_BYTES {
-            self.bytes -= self.regions.pop_front().map_or(0, |oldest| oldest.capacity());
+            self.drop_oldest();
         }
+    }
+
+    fn drop_oldest(&mut self) {
+        self.bytes -= self.regions.pop_front().map_or(0, |oldest| oldest.capacity());
     }
 }

@@ -77,6 +77,9 @@ fn walk_spares(rng: &mut Rng, longest: usize, burst: usize) {
                 |&index| matches!(model[index], (_, size) if (len..=2 * len).contains(&size)),
             );
             assert_eq!(take(&mut spares, len), found.map(|index| model.remove(index).0));
+            if found.is_none() && model.len() > 64 {
+                model.remove(0);
+            }
             continue;
         }
         for number in step * burst..(step + 1) * burst {
