@@ -70,7 +70,6 @@ impl Crowd {
             1 => tx.destroy(ep),
             2 | 3 => tx.close(ep, PATIENCE / 2, token()).unwrap(),
             4 | 5 => {
-                drop(tx);
                 cluster.send(*hub, ep, 3, 3000);
                 peer.messages += 3;
             }
