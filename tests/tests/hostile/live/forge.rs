@@ -153,15 +153,16 @@ impl Knowledge {
                 put(&mut bytes, &[(request.tag.unwrap_or(0), 4), (0, 8), (0, 4)]);
             }
             7 => put(&mut bytes, &[(request.from.ep, 3), (AM, 1), (script.near(1), 2), (1, 2)]),
-            _ => {}
+            _ => {
+                put(
+                    &mut bytes,
+                    &[(request.from.ep, 3), (CONTROL | ACK_REQUEST, 1), (script.near(1), 2)],
+                );
+                put(&mut bytes, &[(script.near(1), 2), (2, 4), (script.near(0), 3)]);
+                bytes.resize(CONTROL_END, 0);
+                offer(script, &mut bytes, request.tag.unwrap_or(0));
+            }
         }
-        if !bytes.is_empty() {
-            return Some((request.to, request.from.node, bytes));
-        }
-        put(&mut bytes, &[(request.from.ep, 3), (CONTROL | ACK_REQUEST, 1), (script.near(1), 2)]);
-        put(&mut bytes, &[(script.near(1), 2), (2, 4), (script.near(0), 3)]);
-        bytes.resize(CONTROL_END, 0);
-        offer(script, &mut bytes, request.tag.unwrap_or(0));
         Some((request.to, request.from.node, bytes))
     }
 

@@ -72,10 +72,11 @@ impl Engine {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
-        if self.would_refuse_idle(self.usable(ep)?, len) {
+        let sender = self.sender_id(ep)?;
+        if self.would_refuse_idle(sender, len) {
             return Err(SendError::NoResource);
         }
-        self.sender(ep)?.send_message(id, len, fill)
+        self.conn(sender).send_message(id, len, fill)
     }
 
     /// An application may retry on a million endpoints, so a refusal must not make one active.
@@ -101,14 +102,19 @@ impl Engine {
 
     /// As [`usable`](Self::usable), if a send would overtake no pending request.
     #[inline(always)]
-    pub fn sender(&mut self, handle: Ep) -> Result<Conn<'_>, SendError> {
+    fn sender_id(&self, handle: Ep) -> Result<EpId, SendError> {
         let id = self.usable(handle)?;
-        if self.ep(id).marks.has(Marks::HAS_PENDING)
+        if self.eps[id.index()].core.marks.has(Marks::HAS_PENDING)
             && self.common.agenda.pending_turn != Some(handle)
         {
             return Err(SendError::NoResource);
         }
-        Ok(self.conn(id))
+        Ok(id)
+    }
+
+    #[inline(always)]
+    pub fn sender(&mut self, handle: Ep) -> Result<Conn<'_>, SendError> {
+        Ok(self.conn(self.sender_id(handle)?))
     }
 
     /// Gives `transfer` back if it is refused.
@@ -178,7 +184,6 @@ impl Engine {
 
     pub fn flush_all(&mut self) -> Flush {
         let is_waiting = self.common.outbox.has_completions() || !self.backlogs.is_empty();
-        let mut flush = if is_waiting { Flush::InProgress } else { Flush::Done };
         let mut hurried = 0;
         for index in 0..self.active.len() {
             let mut conn = self.conn(self.active[index]);
@@ -186,14 +191,14 @@ impl Engine {
                 matches!(conn.ep.state, State::Requesting | State::Resolving | State::Applying);
             if is_connecting || !conn.active.is_flushed() || conn.active.closing.is_some() {
                 conn.ask_for_last_ack();
-                (flush, hurried) = (Flush::InProgress, hurried + 1);
+                hurried += 1;
                 if hurried == MOST_HURRIED {
                     break;
                 }
             }
         }
         self.serve();
-        flush
+        if is_waiting || hurried > 0 { Flush::InProgress } else { Flush::Done }
     }
 
     pub fn fence(&mut self, handle: Ep) -> Result<(), SendError> {
